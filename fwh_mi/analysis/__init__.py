@@ -1,0 +1,1 @@
+"""Estimators and tests of subspaces, on any model and any design."""

@@ -1,0 +1,46 @@
+"""What the three commands share: flags in, one line and an exit code out."""
+
+import io
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from typing import TypeVar
+
+import tyro
+
+from fwh_mi.errors import DivergedError, InputError, printable
+
+BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+Flags = TypeVar("Flags")
+
+
+def run(
+    name: str, flags: type[Flags], command: Callable[[Flags], int], argv: Sequence[str] | None
+) -> int:
+    try:
+        return command(_parse(name, flags, argv))
+    except KeyboardInterrupt:
+        return _fail("interrupted; the same command goes on from here", INTERRUPTED)
+    except DivergedError as error:
+        return _fail(error, NOT_CONVERGED)
+    except (InputError, OSError) as error:
+        return _fail(error, BAD_INPUT)
+
+
+def _parse(name: str, flags: type[Flags], argv: Sequence[str] | None) -> Flags:
+    style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.UseAppendAction)
+    try:
+        with redirect_stderr(io.StringIO()) as complaint:
+            return tyro.cli(flags, prog=f"python -m fwh_mi.{name}", args=argv, config=style)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        # tyro draws its complaint as a titled box; the first panel holds the cause.
+        panel = re.split(r"[╰─]{20,}", complaint.getvalue().strip().partition("\n")[2])[0]
+        raise InputError(" ".join(re.sub(r"\x1b\[[\d;]*m|[│─]", "", panel).split())) from None
+
+
+def _fail(cause: object, code: int) -> int:
+    print(f"error: {printable(cause)}", file=sys.stderr)
+    return code

@@ -1,0 +1,54 @@
+"""The package's exceptions, and checks that raise them."""
+
+from typing import TYPE_CHECKING
+
+import psutil
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause and, where there is one, the cure."""
+
+
+class DivergedError(RuntimeError):
+    """Training reached a loss that is not finite."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_range(name: str, value: float, low: float, high: float) -> None:
+    require(low <= value <= high, f"{name} is {value}; give a value from {low:,} to {high:,}")
+
+
+def require_memory(job: str, needed: float, remedy: str) -> None:
+    """Refuse a job whose estimated bytes exceed the machine's memory or the process's cap."""
+    process, limit = psutil.Process(), psutil.virtual_memory().total
+    if hasattr(psutil, "RLIMIT_AS"):
+        cap = process.rlimit(psutil.RLIMIT_AS)[0]
+        if cap != psutil.RLIM_INFINITY:
+            limit = min(limit, max(0, cap - process.memory_info().vms))
+    require(
+        needed <= limit,
+        f"{job} needs about {needed / 1e9:,.1f} GB of memory and {limit / 1e9:.1f} GB is "
+        f"available; {remedy}",
+    )
+
+
+def printable(text: object) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def first_problem(error: "ValidationError") -> str:
+    """A pydantic error as one line."""
+    problem = error.errors()[0]
+    return ": ".join(
+        filter(
+            None, [".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")]
+        )
+    )

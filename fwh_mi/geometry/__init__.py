@@ -1,0 +1,1 @@
+"""Subspaces, the angles between them, and running moments. Nothing here knows a model."""

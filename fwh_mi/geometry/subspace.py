@@ -1,0 +1,160 @@
+"""A subspace of the activations at one site, and its file."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fwh_mi import storage
+from fwh_mi.errors import InputError, require
+
+_SITE = re.compile(r"blocks\.(0|[1-9]\d*)\.hook_(resid_(pre|mid|post)|attn_out|mlp_out)|hook_embed")
+
+
+def check_site(site: str) -> str:
+    """TransformerBridge ignores a hook at a name it lacks, so the spelling is checked here."""
+    require(
+        isinstance(site, str) and _SITE.fullmatch(site),
+        f"unknown site {site!r}; use hook_embed or blocks.N.hook_ followed by resid_pre, "
+        "resid_mid, resid_post, attn_out or mlp_out",
+    )
+    return site
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a subspace came from. None means unknown."""
+
+    model: str | None = None
+    factor: str | None = None
+    estimator: str | None = None
+    weight_processing: str | None = None
+    """centred if each activation had its own mean removed, else raw."""
+    bos: bool | None = None
+
+
+class Units(NamedTuple):
+    """Mean coordinates given the factor's value: `(value - centre) @ gain`."""
+
+    centre: Float[Tensor, " value"]
+    gain: Float[Tensor, "value k"]
+
+
+class Subspace:
+    """The span of `vectors`, [d_model k] or [d_model], at `site`.
+
+    `basis` is orthonormal, and its first column points as the first vector does. `mean` is the
+    activation that ablation restores. `units` lets `steer` work in the factor's own values; a
+    single vector is its own unit, the step from side a to side b.
+    """
+
+    def __init__(
+        self,
+        vectors: Any,
+        site: str,
+        mean: Any = None,
+        units: Units | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        columns = as_float64(vectors, "vectors")
+        columns = columns[:, None] if columns.ndim == 1 else columns
+        require(
+            columns.ndim == 2 and 0 < columns.shape[1] <= columns.shape[0],
+            f"vectors must be [d_model] or [d_model, k], not {list(columns.shape)}; "
+            "transpose them if each row is a direction",
+        )
+        self.basis: Float[Tensor, "d_model k"] = orthonormal(columns)
+        self.site, self.origin = check_site(site), origin or Origin()
+        self.mean = None if mean is None else as_float64(mean, "mean")
+        require(
+            self.mean is None or self.mean.shape == (self.d_model,),
+            f"mean must hold {self.d_model} numbers",
+        )
+        if units is None and columns.shape[1] == 1:
+            units = Units(torch.full((1,), torch.nan).double(), columns.T @ self.basis)
+        self.units = units
+
+    @property
+    def d_model(self) -> int:
+        return self.basis.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return self.basis.shape[1]
+
+    def check_stream(self, x: Float[Tensor, "*shape d"]) -> None:
+        """Refuse activations on which this subspace would not mean what it did where it was fitted.
+
+        Centring removes only the all-ones direction, so a basis with no part along that serves
+        centred and raw streams alike.
+        """
+        source = (
+            f"this subspace (from {self.origin.model})" if self.origin.model else "this subspace"
+        )
+        require(
+            x.shape[-1] == self.d_model,
+            f"{source} has width {self.d_model} and the model has {x.shape[-1]}; refit it there",
+        )
+        if self.origin.weight_processing == "raw" and self.basis.sum(0).abs().max() > 1e-4:
+            require(
+                not is_centred(x),
+                f"{source} was fitted on an uncentred stream, and this model centres its stream; "
+                "load the model without weight processing, or refit the subspace on it",
+            )
+
+    def save(self, path: str | Path) -> None:
+        tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
+        tensors |= {} if self.mean is None else {"mean": self.mean}
+        known = {key: value for key, value in asdict(self.origin).items() if value is not None}
+        storage.write_tensors(Path(path), "subspace", tensors, known | {"site": self.site})
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Subspace":
+        tensors, metadata = storage.read_tensors(Path(path), "subspace")
+        with storage.reading(Path(path), "subspace"):
+            site, bos = metadata.pop("site"), json.loads(metadata.pop("bos", "null"))
+            origin = replace(Origin(bos=bos), **metadata)  # type: ignore[arg-type]
+            loaded = cls(tensors["basis"], site, tensors.get("mean"), origin=origin)
+            loaded.basis = tensors["basis"]  # Bit for bit, not orthonormalised again.
+            loaded.units = Units(tensors["centre"], tensors["gain"]) if "gain" in tensors else None
+        return loaded
+
+    def __repr__(self) -> str:
+        known = [f"{key}={value!r}" for key, value in asdict(self.origin).items() if value]
+        return f"Subspace({', '.join([f'rank {self.rank} of {self.d_model}', self.site, *known])})"
+
+
+def is_centred(x: Float[Tensor, "*shape d"]) -> bool:
+    """Whether every vector has mean zero, to the precision of its dtype."""
+    tolerance = max(1e-5, torch.finfo(x.dtype).eps / 4)
+    x = x.detach().float()
+    return bool((x.mean(-1).abs() <= tolerance * x.square().mean(-1).sqrt()).all())
+
+
+def orthonormal(columns: Float[Tensor, "d n"]) -> Float[Tensor, "d k"]:
+    """Gram-Schmidt, differentiably. Dependent columns give a basis of lower rank."""
+    lengths = columns.detach().norm(dim=0)
+    require(lengths.max() > 0, "the vectors are all zero, so they span nothing")
+    left, singular, _ = torch.linalg.svd(columns.detach() / lengths.clamp(min=1e-300), False)
+    rank = int((singular > 1e-6 * singular[0]).sum())
+    if rank < columns.shape[1]:
+        return left[:, :rank]
+    q, r = torch.linalg.qr(columns)
+    return q * r.diagonal().sign()
+
+
+def as_float64(values: Any, what: str) -> Float[Tensor, "..."]:
+    try:
+        tensor = (
+            values.cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be a tensor or an array of numbers ({error})") from error
+    require(tensor.isfinite().all(), f"{what} must be finite")
+    return tensor.double()

@@ -1,0 +1,92 @@
+"""`python -m fwh_mi.gpt2_axes`. Files and flags are checked before the model loads."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from fwh_mi import cli, storage
+from fwh_mi.errors import require, require_range
+from fwh_mi.language.pair_files import parse_columns
+from fwh_mi.language.pairs import pairs_design, split_pairs
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Find grammar axes, or your own pairs' axes, in a language model, and test them."""
+
+    layer: int | Literal["all"] | None = None
+    """Read blocks.LAYER.hook_resid_post. By default three quarters of the depth: 9 in GPT-2."""
+    model: str = "gpt2"
+    """A TransformerLens name, a Hugging Face id or a local folder."""
+    pairs: list[Path] = field(default_factory=list)
+    """A CSV, TSV, JSON, JSON Lines or xlsx file of pairs, in place of the built-in grammar."""
+    columns: str = ""
+    """Your own column names, as in a=before,b=after,group=item."""
+    orient: str | None = None
+    """A two-valued column that describes side a, as in case or case=singular. Pairs are turned
+    so that all agree."""
+    patching: bool = False
+    """Also fit each axis by activation patching, which takes longer."""
+    out: Path | None = None
+    """The run folder. By default a folder under runs/ that is named after the settings."""
+    overwrite: bool = False
+    """Replace the run in --out, once the new one is whole."""
+    seed: int = 0
+    """Seeds the frames, the split and the resampling."""
+    device: str = "auto"
+    """cpu, cuda or mps. auto takes an accelerator if there is one."""
+
+
+def command(flags: Flags) -> int:
+    layer = flags.layer if isinstance(flags.layer, int) else None
+    require((layer or 0) >= 0, f"layer is {layer}; layers count from 0")
+    require_range("seed", flags.seed, 0, 2**31)
+    require(
+        flags.pairs or not (flags.columns or flags.orient), "--columns and --orient need --pairs"
+    )
+    columns = parse_columns(flags.columns)
+    split = split_pairs(flags.pairs, columns, flags.orient, flags.seed) if flags.pairs else None
+    settings = {key: getattr(flags, key) for key in ("model", "layer", "patching", "seed")}
+    config = {
+        "study": settings,
+        "pairs": split and split.fingerprint(),
+        "files": storage.stamp(flags.model),
+    }
+    out = flags.out or Path("runs", f"axes-{storage.fingerprint(config)[:6]}")
+    storage.require_writable(out)
+
+    from fwh_mi.models.pretrained import count_layers, load_model
+    from fwh_mi.report.axes_page import write_axes_report
+    from fwh_mi.report.summaries import axes_summary
+    from fwh_mi.report.terminal import show, working
+    from fwh_mi.runs import folder
+    from fwh_mi.runs.axes_study import study_axes
+
+    require_range("layer", layer or 0, 0, count_layers(flags.model) - 1)
+    with (
+        folder.run_folder(out, config, flags.overwrite) as work,
+        working(f"Studying {flags.model}"),
+    ):
+        if (results := folder.finished_results(work)) is None:
+            model = load_model(flags.model, flags.device)
+            design = pairs_design(split, model) if split else None
+            results, subspaces, by_layer = study_axes(
+                model, design, layer, flags.layer == "all", flags.patching, flags.seed
+            )
+            folder.save_subspaces(work / "subspaces", subspaces)
+            for n, found in by_layer.items():
+                folder.save_subspaces(work / "subspaces" / f"layer-{n}", found)
+            write_axes_report(work, results)
+            storage.write_json(work / folder.RESULTS, "results", results)
+    show(axes_summary(results), out / "report.html")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run("gpt2_axes", Flags, command, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

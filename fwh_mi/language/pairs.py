@@ -1,0 +1,140 @@
+"""From checked pairs to a design whose split cannot leak."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fwh_mi import storage
+from fwh_mi.errors import require
+from fwh_mi.language.pair_files import Pair, load_pairs
+
+if TYPE_CHECKING:
+    from fwh_mi.design import Design
+
+MIN_GROUPS = 8
+MAX_AXES = 100
+
+
+class Split(NamedTuple):
+    """Pairs by axis, each with its group, in an order that depends only on their content."""
+
+    axes: dict[str, list[tuple[int, Pair]]]
+    held_out: set[int]
+
+    def fingerprint(self) -> str:
+        """Of the content, wherever it was read from."""
+        pairs = [(group, *pair[:4]) for members in self.axes.values() for group, pair in members]
+        return storage.fingerprint(pairs)
+
+
+def read_pairs(
+    source: Any,
+    model: Any,
+    *,
+    columns: Mapping[str, str] | None = None,
+    orient: str | None = None,
+    seed: int = 0,
+) -> "Design":
+    """A design from a path, a DataFrame, or a list of either.
+
+    `columns` names the column for any of a, b, axis, group, answer_a and answer_b. `orient` names
+    a two-valued column that describes side a, as "case" or "case=singular"; pairs are turned so
+    that all agree. `seed` picks the third of the groups that is held out.
+    """
+    sources = source if isinstance(source, list | tuple) else [source]
+    return pairs_design(split_pairs(sources, columns, orient, seed), model)
+
+
+def split_pairs(
+    sources: Sequence[Any], columns: Mapping[str, str] | None, orient: str | None, seed: int
+) -> Split:
+    pairs: list[Pair] = []
+    stems = [Path(source).stem.casefold() for source in sources if isinstance(source, str | Path)]
+    for source in sources:
+        pairs += load_pairs(source, columns, orient)
+    axes: dict[str, list[tuple[int, Pair]]] = {}
+    spelling: dict[str, str] = {}
+    for group, pair in zip(_groups(pairs, seed), pairs, strict=True):
+        name = spelling.setdefault(pair.axis.casefold(), pair.axis)
+        axes.setdefault(name, []).append((group, pair))
+    require(0 < len(axes) <= MAX_AXES, f"there are {len(axes)} axes; a study takes 1 to {MAX_AXES}")
+
+    decided: dict[int, bool] = {}
+    for name, members in sorted(axes.items()):
+        require(
+            stems.count(name.casefold()) < 2,
+            f"two files are named {name!r}; rename one, or add an axis column",
+        )
+        _check_axis(name, [pair for _, pair in members])
+        members.sort(key=lambda member: (member[0], sorted(member[1].texts), member[1][1:3]))
+        groups, where = sorted({group for group, _ in members}), members[0][1].source
+        require(
+            len(groups) >= MIN_GROUPS,
+            f"{where.rpartition(', row')[0]}: too few pairs; {name!r} has {len(groups)} independent "
+            f"ones and needs {MIN_GROUPS} (pairs that share a text or a group count as one)",
+        )
+        wanted = round(len(groups) / 3) - sum(decided.get(group, False) for group in groups)
+        decided |= {g: n < wanted for n, g in enumerate([g for g in groups if g not in decided])}
+        held = sum(decided[group] for group in groups)
+        require(
+            2 <= held <= len(groups) - 3,
+            f"the groups of {name!r} are tied to other axes' and cannot be split; try another seed",
+        )
+    return Split(axes, {group for group, held in decided.items() if held})
+
+
+def pairs_design(split: Split, model: Any) -> "Design":
+    from fwh_mi.language.texts import Axis, Text, text_design
+
+    texts: list[Text] = []
+    axes, notes = {}, []
+    for name, members in split.axes.items():
+        rows = [(len(texts) + 2 * n, len(texts) + 2 * n + 1) for n in range(len(members))]
+        for group, pair in members:
+            texts += [
+                Text(text, group, group in split.held_out, pair.source) for text in pair.texts
+            ]
+        answers = [pair.answers for _, pair in members if pair.answers]
+        axes[name] = Axis(rows, members[0][1].sides, answers or None)
+        if repeats := len(members) - len({frozenset(pair.texts) for _, pair in members}):
+            notes.append(
+                f"{name}: {repeats} pairs repeat or mirror another, and stay in its group."
+            )
+    return text_design(model, texts, axes, notes)
+
+
+def _check_axis(name: str, pairs: list[Pair]) -> None:
+    answered = any(pair.answers for pair in pairs)
+    spaced = all(text.endswith(" ") for pair in pairs for text in pair.texts)
+    for pair in pairs:
+        require(pair.answers or not answered, f"{pair.source}: no answers, but {name!r} has some")
+        require(
+            spaced or not any(text.endswith(" ") for text in pair.texts),
+            f"{pair.source}: a text ends in a space, which would be the token read; remove it",
+        )
+
+
+def _groups(pairs: list[Pair], seed: int) -> list[int]:
+    """Pairs that share a text or a group are joined. Groups are numbered by a seeded hash."""
+    parent: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while parent.setdefault(key, key) != key:
+            parent[key] = parent[parent[key]]
+            key = parent[key]
+        return key
+
+    def digest(kind: str, text: str) -> str:
+        return hashlib.sha256(
+            f"{seed} {kind} {' '.join(text.casefold().split())}".encode()
+        ).hexdigest()
+
+    firsts = []
+    for pair in pairs:
+        keys = [digest("text", text) for text in pair.texts]
+        roots = [root(key) for key in keys + ([digest("group", pair.group)] if pair.group else [])]
+        parent |= dict.fromkeys(roots, min(roots))
+        firsts.append(keys[0])
+    numbers = {key: n for n, key in enumerate(sorted({root(key) for key in firsts}))}
+    return [numbers[root(key)] for key in firsts]

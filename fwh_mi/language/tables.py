@@ -1,0 +1,133 @@
+"""Reading a table's cells as text, from CSV, TSV, JSON, JSON Lines, xlsx or a DataFrame."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fwh_mi.errors import InputError, require
+
+MAX_FILE_BYTES = 200_000_000
+MAX_ROWS = 500_000
+HEADER_SEARCH_ROWS = 30
+
+Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
+IsHeader = Callable[[list[str]], bool]
+
+
+class Sheet(NamedTuple):
+    name: str
+    source: str
+    header: list[str]
+    rows: list[Row]
+
+
+def read_sheets(source: Any, is_header: IsHeader) -> list[Sheet]:
+    """The header is the first row that `is_header` accepts, or else the first row of all."""
+    if hasattr(source, "itertuples"):
+        cells = source.astype(object).where(source.notna(), None).itertuples(index=False)
+        rows = enumerate(map(_texts, [source.columns, *cells]))
+        return [_sheet("pairs", "the DataFrame", rows, is_header)]
+    path = Path(source)
+    try:
+        size = path.stat().st_size
+        require(size <= MAX_FILE_BYTES, f"{path} has {size / 1e6:,.0f} MB; the limit is 200 MB")
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            return _workbook(path, is_header)
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8 or as xlsx") from error
+    require("\0" not in text, f"{path} is not UTF-8 text; save it as CSV UTF-8 or as xlsx")
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    found = _json_rows(text, path) if is_json else _delimited_rows(text, path, is_header)
+    return [_sheet(path.stem, str(path), found, is_header)]
+
+
+def _sheet(name: str, source: str, rows: Iterable[Row], is_header: IsHeader) -> Sheet:
+    filled = list(islice((row for row in rows if "".join(row[1]).strip()), MAX_ROWS + 2))
+    require(len(filled) <= MAX_ROWS + 1, f"{source} has over {MAX_ROWS:,} rows, the limit")
+    top = enumerate(filled[:HEADER_SEARCH_ROWS])
+    start = next((n for n, (_, cells) in top if is_header(cells)), 0)
+    header = filled[start][1] if filled else []
+    # Files joined end to end repeat their header.
+    return Sheet(name, source, header, [row for row in filled[start + 1 :] if row[1] != header])
+
+
+def _delimited_rows(text: str, path: Path, is_header: IsHeader) -> Iterator[Row]:
+    top = [line[:10_000] for line in text.lstrip().split("\n", 200)[:200]]
+    fitting = (
+        s for line in top for s in "\t,;|" if is_header(next(csv.reader([line], delimiter=s)))
+    )
+    separator = next(fitting, max("\t,;|", key=top[0].count))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, row {line}: {error}; put a cell that has quotes in quotes, doubling its own"
+        ) from error
+
+
+def _json_rows(text: str, path: Path) -> list[Row]:
+    """A list of objects, one object a line, or one object of columns."""
+    decoder, blank = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"\S")
+    records: list[tuple[int, Any]] = []
+    end, counted, line = 0, 0, 1
+    while start := blank.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from error
+        records.append((line, value))
+    if len(records) == 1:
+        records = list(enumerate(_unwrapped(records[0][1]), 1))
+    for number, record in records:
+        require(isinstance(record, dict), f"{path}, row {number}: expected an object of columns")
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    return [(0, header), *((n, _texts(map(record.get, header))) for n, record in records)]
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    if not all(isinstance(column, list | dict) for column in value.values()):
+        return [value]
+    columns = {k: c if isinstance(c, dict) else dict(enumerate(c)) for k, c in value.items()}
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    return [{key: column.get(label) for key, column in columns.items()} for label in labels]
+
+
+def _workbook(path: Path, is_header: IsHeader) -> list[Sheet]:
+    """Every sheet that has the columns. If there are several, each is named for its tab."""
+    from openpyxl import load_workbook
+
+    sheets = []
+    try:
+        book = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+        for tab in book.worksheets:
+            tab.reset_dimensions()  # Some programs store a wrong size, which would cut rows off.
+            rows = enumerate(map(_texts, tab.iter_rows(values_only=True)), 1)
+            sheets.append(_sheet(tab.title, f"{path}, sheet {tab.title!r}", rows, is_header))
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl has no one exception for a damaged file.
+        raise InputError(f"{path} is damaged or is not an xlsx workbook ({error!r})") from error
+    sheets = [sheet for sheet in sheets if is_header(sheet.header)] or sheets[:1]
+    return sheets if len(sheets) > 1 else [sheets[0]._replace(name=path.stem)]
+
+
+def _texts(cells: Iterable[Any]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in cells]

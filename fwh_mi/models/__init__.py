@@ -1,0 +1,1 @@
+"""Building, training and loading models. Only this package imports TransformerLens."""

@@ -1,0 +1,64 @@
+"""The cross-entropy gradient of one batch, against exact or sampled targets."""
+
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fwh_mi.hooks import fused
+from fwh_mi.worlds.codes import Codebook
+from fwh_mi.worlds.world import World, kronecker
+
+
+class Batch(NamedTuple):
+    """A joint target is `kron(left, right)`. A factored one is `right`, its marginals in a row."""
+
+    tokens: Int[Tensor, "batch pos"]
+    left: Float[Tensor, "batch pos left"]
+    right: Float[Tensor, "batch pos right"]
+
+
+def make_batch(
+    world: World, subtokens: Int[Tensor, "batch pos factor"], factored: bool, sampled: bool
+) -> Batch:
+    parts = [part.float() for part in world.forecast(subtokens).parts]
+    if sampled:
+        outcomes = world.outcomes(subtokens).unbind(-1)
+        parts = [one_hot(x, p.shape[-1]).float() for x, p in zip(outcomes, parts, strict=True)]
+    ones, tokens = torch.ones(*subtokens.shape[:2], 1), world.tokens(subtokens)[:, :-1]
+    if factored:
+        return Batch(tokens, ones, torch.cat(parts, -1))
+    half = len(parts) // 2
+    return Batch(tokens, kronecker([ones, *parts[:half]]), kronecker(parts[half:]))
+
+
+def backpropagate(model: Any, codes: Codebook, batch: Batch, dtype: torch.dtype) -> None:
+    """Set every parameter's `.grad` for the mean cross-entropy, with products taken in `dtype`.
+
+    The gradient at the logits is prediction minus target, so the loss itself is never formed,
+    nor is the joint target.
+    """
+    device = batch.tokens.device
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        state = fused.final_state(model, batch.tokens).flatten(0, 1)
+    head, left, right = model.unembed, batch.left.flatten(0, 1), batch.right.flatten(0, 1)
+    with torch.no_grad():
+        if model.embed.factored:
+            error = (codes.marginals(state @ head.W_U + head.b_U) - right) / len(state)
+            head.W_U.grad, head.b_U.grad = state.T @ error, error.sum(0)
+            upstream = error @ head.W_U.T
+        else:
+            # Unscramble the small weight matrix, so that the large logits need not be.
+            order = codes.ids_by_rank.to(device)
+            weight = torch.cat([head.W_U, head.b_U[None]]).to(dtype).T.contiguous()[order]
+            inputs = torch.nn.functional.pad(state, (0, 1), value=1).to(dtype)
+            error = (inputs @ weight.T).softmax(-1)
+            grid = error.view(len(state), left.shape[-1], -1)
+            grid.addcmul_(left.to(dtype)[:, :, None], right.to(dtype)[:, None], value=-1)
+            upstream = (error @ weight)[:, :-1].float() / len(state)
+            grad = torch.empty_like(weight).index_copy_(0, order, error.T @ inputs)
+            grad = grad.T.contiguous().float().div_(len(state))
+            head.W_U.grad, head.b_U.grad = grad[:-1], grad[-1]
+    state.backward(upstream)

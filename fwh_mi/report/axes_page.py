@@ -1,0 +1,149 @@
+"""The language study's report."""
+
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fwh_mi.analysis import plots
+from fwh_mi.analysis.results import Audit
+from fwh_mi.report import shared
+from fwh_mi.report.page import Section, write_page
+from fwh_mi.report.summaries import axes_summary
+from fwh_mi.report.terminal import Grid, number
+
+MOST_PAIRS_DRAWN = 15
+
+
+def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
+    summary, names = axes_summary(results), results["axes"]
+    answered = ", ".join(results["has_answers"]) or "none"
+    facts = [
+        f"Layer {results['layer']} is the output of block {results['layer']}, counting from 0. "
+        "Directions are fitted on two thirds of the groups, and scored on the rest.",
+        f"Interventions change the last token only, in up to {max(results['pairs_scored'].values())} "
+        f"held-out pairs an axis. Axes with answers ({answered}) are scored on the choice between "
+        "them, and any other on the whole next-token distribution.",
+        *results["notes"],
+    ]
+    sections = [
+        Section(
+            "Axes",
+            summary.grids[0],
+            "Ridge R² is held out. Split-half is the |cos| of the direction with itself across "
+            "halves of the data. Probe cos is the ridge probe's |cos| with the direction. Swap is "
+            "1 if patching brings the donor's prediction, and 0 if it does nothing.",
+        ),
+        *([_cosines(results)] if len(names) > 1 else []),
+        *([_post_style(results)] if "post_style" in results else []),
+        *([_depth(results)] if results["by_layer"] else []),
+        *([_flips(results)] if results["flips"] else []),
+        _audit(results),
+        shared.estimators(results["estimators"], results["encode"]),
+        *([shared.matrices(results, names)] if len(names) > 1 else []),
+        *([shared.steering(results)] if any(results["directed"].values()) else []),
+    ]
+    write_page(folder, summary._replace(facts=facts), sections)
+
+
+def _cosines(results: dict[str, Any]) -> Section:
+    designs = {"Your pairs": results}
+    if "post_style" in results:
+        designs = {"Crossed frames": results, "The post's style": results["post_style"]}
+    figure, grid = plots.panels(len(designs), 2, 4.6, 3.4)
+    for (left, right), (title, found) in zip(grid, designs.items(), strict=True):
+        names, cosines = found["axes"], found["abs_cos"]
+        plots.heatmap(left, cosines, names, names, f"{title}: |cos|")
+        pairs = sorted(combinations(range(len(names)), 2), key=lambda p: cosines[p[0]][p[1]])
+        pairs = pairs[-MOST_PAIRS_DRAWN:]
+        for y, (i, j) in enumerate(pairs):
+            right.plot(found["abs_cos_interval"][i][j], [y, y], color=plots.COLOURS[0])
+            right.plot(cosines[i][j], y, "o", color=plots.COLOURS[0], markersize=4)
+        for (kind, level), style in zip(found["chance"].items(), (":", "--", "-."), strict=False):
+            right.axvline(
+                level["p95"], color=plots.GREY, linestyle=style, label=kind.replace("_", "-")
+            )
+        labels = [f"{plots.label(names[i], 14)}, {plots.label(names[j], 14)}" for i, j in pairs]
+        right.set_yticks(range(len(pairs)), labels, size=8)
+        right.set(xlim=(0, 1), xlabel="|cos|")
+        right.legend(
+            title="Chance, 95th percentile", fontsize=7, title_fontsize=7, loc="lower right"
+        )
+    return Section(
+        "Angles between axes",
+        figure,
+        "Left: |cos| between the axes' directions, where 0 is orthogonal. Right: the largest of "
+        "them, with 95% intervals from resampling groups. Chance is shown for directions drawn "
+        "evenly, drawn with the activations' covariance, and fitted with the sides exchanged in a "
+        "random half of the groups. A cosine to the right of all three lines is shared structure.",
+    )
+
+
+def _post_style(results: dict[str, Any]) -> Section:
+    post = results["post_style"]
+    rows = [
+        [
+            name,
+            number(post["ridge_r2"][name]),
+            number(post["reliability"][name]),
+            note.partition(": ")[2],
+        ]
+        for name, note in zip(post["axes"], post["notes"], strict=True)
+    ]
+    return Section(
+        "Pairs in the post's style",
+        Grid(["axis", "ridge R²", "split-half", "what else differs"], rows),
+        'The same words as "The dog chases" against "The dogs chase", or "She chased" against "She '
+        "didn't chase\". The token that is read differs between the sides, so a direction also "
+        "carries that word's own form.",
+    )
+
+
+def _depth(results: dict[str, Any]) -> Section:
+    depths = pd.DataFrame(results["by_layer"]).set_index("layer")
+    figure, grid = plots.panels(1, 3, 3.2, 3.1)
+    r2, overlap, swap = grid[0]
+    for axes, key, label in ((r2, "ridge_r2", "Held-out ridge R²"), (swap, "swap", "Swap")):
+        for name in results["axes"]:
+            axes.plot(
+                depths.index, [row[name] for row in depths[key]], ".-", label=plots.label(name)
+            )
+        axes.set(xlabel="Layer", ylabel=label)
+    overlap.plot(depths["overlap"].astype(float), ".-", color="black")
+    overlap.set(xlabel="Layer", ylabel="Mean overlap between axes", ylim=(0, None))
+    figure.legend(handles=r2.lines[:12], loc="outside lower center", ncols=4, frameon=False)
+    return Section(
+        "By depth",
+        figure,
+        "Every layer, from one pass, with swap on up to 64 pairs an axis. An axis can be readable "
+        "at the last token long before patching it there matters, since later blocks can fetch it "
+        "again from earlier tokens.",
+    )
+
+
+def _flips(results: dict[str, Any]) -> Section:
+    answers = results["has_answers"]
+    rows = [
+        [r["patched"], r["with"], *(f"{r[name]:.0%}" for name in answers)] for r in results["flips"]
+    ]
+    return Section(
+        "Behaviour",
+        Grid(["axis patched", "with", *(f"{name} answer flips" for name in answers)], rows),
+        "How often the model's preferred answer changes, on held-out rows. In the built-in grammar "
+        'number is "is" against "are" ("was" against "were" in the past), and tense is "is" against '
+        '"was" ("are" against "were"). Random is a step of the same size in a random direction. '
+        "Whole vector patches all of the donor's activation at that token.",
+    )
+
+
+def _audit(results: dict[str, Any]) -> Section:
+    frame = pd.DataFrame(results["audit"]).replace({"subspace": {"given": "ridge"}})
+    shown = Audit("", frame.set_index(["factor", "subspace"])).shown().reset_index()
+    return Section(
+        "Is the probe safe to steer with?",
+        Grid(list(shown.columns), shown.to_numpy().tolist()),
+        "The ridge probe, its repair (the probe times the covariance), the encode direction and a "
+        "random one, with 95% intervals. The angle is to the encode direction. A pass swaps at "
+        "least 80% as well as that direction, with at most 0.05 more collateral.",
+    )

@@ -1,0 +1,38 @@
+"""One self-contained HTML page, with its figures beside it as files."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from fwh_mi import storage
+from fwh_mi.analysis.plots import render
+from fwh_mi.report.terminal import Grid, Summary
+
+
+class Section(NamedTuple):
+    heading: str
+    content: Figure | Grid
+    caption: str
+
+
+def write_page(folder: Path, summary: Summary, sections: Sequence[Section]) -> None:
+    images = {}
+    for heading, figure, _ in sections:
+        if isinstance(figure, Figure):
+            if summary.warning:
+                figure.suptitle(summary.warning.partition(":")[0], color="#b3261e", weight="bold")
+            stem = re.sub(r"[^a-z0-9]+", "-", heading.lower()).strip("-")
+            files = {kind: render(figure, kind) for kind in ("png", "pdf")}
+            for kind, data in files.items():
+                storage.write_bytes(folder / "figures" / f"{stem}.{kind}", data)
+            encoded = base64.b64encode(files["png"]).decode()
+            images[heading] = {"data": encoded, "width": round(100 * figure.get_figwidth())}
+    templates = Environment(loader=PackageLoader("fwh_mi.report", "."), autoescape=True)
+    page = summary._asdict() | {"sections": sections}
+    html = templates.get_template("page.html").render(page=page, images=images)
+    storage.write_bytes(folder / "report.html", html.encode())

@@ -1,0 +1,222 @@
+"""The toy study's report."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.patches import Circle, Polygon
+
+from fwh_mi.analysis import plots
+from fwh_mi.report import shared
+from fwh_mi.report.page import Section, write_page
+from fwh_mi.report.summaries import toy_summary
+from fwh_mi.report.terminal import Grid, number
+
+TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+
+
+def write_toy_report(folder: Path, results: dict[str, Any], beliefs: dict[str, Any]) -> None:
+    summary, encode = toy_summary(results), results["encode"]
+    settings = results["settings"] | results["training"]["recipe"]
+    recipe = "Trained with " + ", ".join(f"{k} {v}" for k, v in settings.items() if v is not None)
+    sections = [
+        _contrast(results),
+        shared.estimators(results["estimators"], encode),
+        _training(results),
+        _variance(results),
+        _beliefs(results, beliefs),
+        shared.matrices(results, results["world"]["factors"]),
+        _ridge_path(results),
+        shared.steering(results),
+        _factors(results),
+        shared.estimators(results["untrained"]["estimators"], encode, "The untrained control"),
+    ]
+    write_page(folder, summary._replace(facts=[*summary.facts, f"{recipe}."]), sections)
+
+
+def _contrast(results: dict[str, Any]) -> Section:
+    figure, grid = plots.panels(1, 1, 8, 3)
+    axes, found = grid[0, 0], results["estimators"]
+    for shift, key, label in ((-0.2, "r2", "Reads it: R²"), (0.2, "swap", "Moves it: swap")):
+        heights = [scores[key] for scores in found.values()]
+        bars = axes.bar(np.arange(len(found)) + shift, heights, 0.38, label=label)
+        axes.bar_label(bars, [number(height, 2) for height in heights], size=8)
+    axes.set_xticks(range(len(found)), list(found))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return Section(
+        "Reading against writing",
+        figure,
+        "For each estimator's subspace: how well a probe reads the belief from it, and how far "
+        "patching it from a donor moves the model's prediction to the donor's. A tall blue bar "
+        "beside a short orange one is a subspace that decodes the factor and is no use for steering.",
+    )
+
+
+def _training(results: dict[str, Any]) -> Section:
+    training = results["training"]
+    curve, chance, bayes = (
+        pd.DataFrame(training["curve"]),
+        training["chance_loss"],
+        training["bayes_loss"],
+    )
+    figure, grid = plots.panels(1, 2, 4.4, 3.1)
+    left, right = grid[0]
+    left.plot(curve["step"], chance - curve["gap"] * (chance - bayes), label="model")
+    for level, label, style in ((chance, "chance", "--"), (bayes, "Bayes", ":")):
+        left.axhline(level, color=plots.GREY, linestyle=style, label=f"{label} {level:.4f}")
+    margin = (chance - bayes) / 5
+    left.set(
+        xlabel="Step", ylabel="Loss (nats a token)", ylim=(bayes - margin / 3, chance + margin)
+    )
+    lines = right.plot(
+        curve["step"], 1 - np.stack(curve["per_factor"].tolist()), color=plots.GREY, linewidth=0.7
+    )
+    lines[0].set_label("each factor")
+    right.plot(curve["step"], 1 - curve["gap"], linewidth=2, label="total")
+    right.set(xlabel="Step", ylabel="Share of the gap still open", yscale="log")
+    for axes in (left, right):
+        axes.legend(frameon=False, fontsize=8)
+    return Section(
+        "Training",
+        figure,
+        "Left: validation loss, between guessing and the best that any predictor can do. Right: "
+        "how much of that gap is left, in total and for each factor. A factor whose line stays "
+        "high has not been learned, whatever the total says.",
+    )
+
+
+def _variance(results: dict[str, Any]) -> Section:
+    figure, grid = plots.panels(1, 2, 4.4, 3.1)
+    left, right = grid[0]
+    predicted, untrained = results["predicted"], results["untrained"]
+    curves = {
+        "model": (results, results["dims"], "-"),
+        "untrained": (untrained, untrained["dims"], "-"),
+        "beliefs, side by side": (predicted["factored"], predicted["factored"], "--"),
+        "beliefs, joint": (predicted["joint"], predicted["joint"], "--"),
+    }
+    for label, (source, dims, style) in curves.items():
+        shares, count = (
+            source["cumulative_variance"],
+            "≥" * dims.get("lower_bound", 0) + str(dims["0.95"]),
+        )
+        left.plot(range(1, len(shares) + 1), shares, style, label=f"{label}: {count}")
+    left.axhline(0.95, color=plots.GREY, linewidth=0.8, linestyle=":")
+    left.set(xscale="log", xlabel="Principal components", ylabel="Share of variance")
+    left.legend(fontsize=7, loc="lower right", edgecolor="none")
+    if results["chance"]:
+        for label, source in (("model", results), ("untrained", untrained)):
+            right.plot(
+                range(1, len(source["overlap_by_rank"]) + 1),
+                source["overlap_by_rank"],
+                "o-",
+                label=label,
+            )
+        for (kind, level), style in zip(results["chance"].items(), (":", "--"), strict=False):
+            right.axhline(
+                level["mean"],
+                color=plots.GREY,
+                linestyle=style,
+                label=f"chance, {kind.replace('_', '-')}",
+            )
+        right.set(
+            xlabel="Rank of the vary_one subspaces",
+            ylabel="Overlap between factors",
+            ylim=(-0.02, 1),
+        )
+        right.legend(frameon=False, fontsize=7)
+    right.set_visible(bool(results["chance"]))
+    return Section(
+        "Dimensions and overlap",
+        figure,
+        "Left: cumulative variance over distinct prefixes; the legend counts the components that "
+        "reach 95% (dotted). A factored model lies near the beliefs side by side, and a joint one "
+        "near their Kronecker product. Right: overlap between factors as more components are "
+        "kept. The chance lines are for the rank of the default encode subspaces.",
+    )
+
+
+def _beliefs(results: dict[str, Any], beliefs: dict[str, Any]) -> Section:
+    columns = min(len(beliefs), 5 if len(beliefs) <= 5 else 8)
+    figure, grid = plots.panels(
+        2 * -(-len(beliefs) // columns), columns, *[1.8 if columns <= 5 else 1.35] * 2
+    )
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for n, (name, pair) in enumerate(beliefs.items()):
+        points, colours, outline = _plane(*pair)
+        titles = plots.label(name, 16), f"recovered, R² {results['r2'][name]:.2f}"
+        for offset, (xy, title) in enumerate(zip(points, titles, strict=True)):
+            axes = grid[n // columns * 2 + offset, n % columns]
+            axes.scatter(*xy.T, c=colours, s=2, linewidths=0, rasterized=True)
+            if outline:
+                axes.add_patch(outline(fill=False, edgecolor=plots.GREY, linewidth=0.6))
+            axes.set_title(title, size=8)
+            axes.set_aspect("equal")
+            if offset:
+                axes.sharex(grid[n // columns * 2, n % columns])
+                axes.sharey(grid[n // columns * 2, n % columns])
+    return Section(
+        "Beliefs",
+        figure,
+        "Above, each factor's true beliefs on held-out sequences; below, what the ridge probe reads "
+        "from the model. A point has the colour of its true belief in both, so a good recovery "
+        "repeats the shape and the colours. mess3 lives in a triangle and a Bloch walk in a disc. "
+        "Any other factor is shown on its first two principal components.",
+    )
+
+
+def _plane(true: Any, recovered: Any) -> tuple[list[Any], Any, Any]:
+    """Both sets of beliefs in two dimensions, their colours, and a maker of the boundary."""
+    outline: Any = None
+    if true.shape[1] == 3 and true.min() >= 0 and np.allclose(true.sum(1), 1):
+        projection, outline = TRIANGLE, lambda **style: Polygon(TRIANGLE, **style)
+    elif true.shape[1] == 3 and np.allclose(true[:, 0], 1):
+        projection, outline = np.eye(3)[:, 1:], lambda **style: Circle((0, 0), 1, **style)
+    else:
+        components = np.linalg.svd(true - true.mean(0), full_matrices=False).Vh
+        projection = np.pad(components.T, ((0, 0), (0, 1)))[:, :2]
+    flat = true @ projection
+    x, y = ((flat - flat.min(0)) / np.ptp(flat, axis=0).clip(1e-9)).T
+    colours = 0.85 * np.stack([(1 - x) * (1 - y / 2), x * (1 - y / 2), y], 1)
+    return [flat, recovered @ projection], colours, outline
+
+
+def _ridge_path(results: dict[str, Any]) -> Section:
+    path = pd.DataFrame(results["ridge_path"]).drop(columns="factor").groupby("penalty").mean()
+    figure, grid = plots.panels(1, 1, 6, 3)
+    for key, label in (("r2", "R²"), ("swap", "swap"), ("overlap", "overlap with encode")):
+        grid[0, 0].plot(path[key], "o-", markersize=4, label=label)
+    grid[0, 0].set(
+        xscale="log", xlabel="Ridge penalty, in mean variances", ylabel="Mean over factors"
+    )
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    return Section(
+        "Ridge path",
+        figure,
+        "The same probe at rising penalties. Where R² is flat and swap climbs, R² alone cannot "
+        "tell a probe that steers from one that does not.",
+    )
+
+
+def _factors(results: dict[str, Any]) -> Section:
+    encode, ols = (results["estimators"][name]["per_factor"] for name in (results["encode"], "ols"))
+    gaps = results["training"]["gap_closed_per_factor"]
+    rows = [
+        [name, number(gap), number(results["r2"][name]), str(encode[name]["rank"])]
+        + [number(encode[name][key]) for key in ("r2", "variance_held", "swap")]
+        + [
+            number(results["reliability"][name]),
+            ", ".join(map(number, ols[name]["cosines_with_encode"])),
+        ]
+        for name, gap in zip(encode, gaps, strict=True)
+    ]
+    header = ["factor", "gap closed", "R², whole stream", "rank", "R² inside", "variance held"]
+    return Section(
+        "Each factor",
+        Grid([*header, "swap", "split-half", "principal cosines with ols"], rows),
+        "The default encode subspace of each factor. Variance held is its share of what changes "
+        "when that factor alone does. Split-half is its overlap with itself across halves of the "
+        "data, the ceiling for any overlap.",
+    )

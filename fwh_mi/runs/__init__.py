@@ -1,0 +1,1 @@
+"""Whole studies, the folders that they leave, and sweeps of them."""

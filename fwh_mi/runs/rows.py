@@ -1,0 +1,72 @@
+"""One flat row of headline figures for each cell of a sweep."""
+
+from typing import Any
+
+from fwh_mi.runs.cells import Cell, Outcome, status
+from fwh_mi.runs.measure import mean
+
+SCORES = ("r2", "overlap", "max_cosine", "e1", "e4_off_diagonal", "swap", "collateral")
+WITH_CURVES = ("joint", "dynamics")
+
+
+def row(cell: Cell, outcome: Outcome) -> dict[str, Any]:
+    point = cell.point
+    found = {
+        "sweep": point.sweep,
+        "label": point.label(),
+        "cell": cell.key,
+        "status": status(outcome),
+    } | point.values
+    if point.toy:
+        spec = cell.config["world"]
+        found |= cell.config["training"] | {"world": spec["kind"], "noise": spec.get("noise", 0)}
+        found["factors"] = len(spec.get("factors") or spec["variants"])
+    if not isinstance(outcome, dict):
+        return found
+    found |= _toy(outcome) if point.toy else _axes(outcome)
+    for name, steering in outcome["steering"].items():
+        reached = [value for value in steering["collateral_half_way"].values() if value is not None]
+        found[f"{name}_steering_collateral"] = mean(reached)
+    if point.sweep in WITH_CURVES:
+        found["curve"] = [
+            [p["step"], *(round(g, 4) for g in (p["gap"], *p["per_factor"]))]
+            for p in outcome["training"]["curve"]
+        ]
+    return {key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in found.items()}
+
+
+def _toy(results: dict[str, Any]) -> dict[str, Any]:
+    training, estimators, encode = results["training"], results["estimators"], results["encode"]
+    sources = {name: estimators[name] for name in ("vary_one", "ols", "ridge")}
+    sources |= {
+        "encode": estimators[encode],
+        "untrained": results["untrained"]["estimators"][encode],
+    }
+    cosines = [
+        c for each in estimators["ols"]["per_factor"].values() for c in each["cosines_with_encode"]
+    ]
+    return {
+        "encode": encode,
+        "steps_taken": training["steps"],
+        "scale": training["recipe"]["initial scales"]["others"],
+        "gap": training["gap_closed"],
+        "worst_gap": min(training["gap_closed_per_factor"]),
+        "worst_r2": min(results["r2"].values()),
+        "dims": results["dims"]["0.95"],
+        "dims_99": results["dims"]["0.99"],
+        "untrained_dims": results["untrained"]["dims"]["0.95"],
+        "factored_dims": results["predicted"]["factored"]["0.95"],
+        "vary_one_dims_sum": results["vary_one_dims"]["sum"],
+        "vary_one_dims_union": results["vary_one_dims"]["union"],
+        "ols_cosine_with_encode": mean(cosines),
+    } | {f"{name}_{key}": scores[key] for name, scores in sources.items() for key in SCORES}
+
+
+def _axes(results: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for prefix, source in (("", results), ("post_style_", results["post_style"])):
+        found[f"{prefix}worst_r2"] = min(source["ridge_r2"].values())
+        found[f"{prefix}largest_cos"] = max(
+            c for i, line in enumerate(source["abs_cos"]) for c in line[:i]
+        )
+    return found

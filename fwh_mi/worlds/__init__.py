@@ -1,0 +1,1 @@
+"""Factored processes with exact beliefs and exact next-token distributions."""
