@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fwh_mi.design import Design
 from fwh_mi.errors import require
@@ -15,6 +16,7 @@ from fwh_mi.geometry.moments import CHUNK, Affine, Moments
 from fwh_mi.geometry.subspace import Origin, Subspace, Units, is_centred
 
 FOLDS = 5
+LEAST_AGREEMENT = 0.4  # Consistent pairs score near 1, and pairs that face both ways near 0.
 PENALTIES = torch.logspace(-6, 2, 17, dtype=torch.float64).tolist()
 
 
@@ -129,7 +131,30 @@ class Readings:
 
     @cached_property
     def directed(self) -> dict[str, bool]:
-        return {name: True for name in self.names}
+        """False for pairs whose differences do not point one way. A belief always has a direction."""
+        return {
+            name: factor.sides is None or self._agreement(name) >= LEAST_AGREEMENT
+            for name, factor in self.design.factors.items()
+        }
+
+    def _agreement(self, name: str) -> float:
+        """The share of the pairs' main axis of difference that survives averaging.
+
+        Differences are made unit length, and only pairs in different groups are compared.
+        """
+        sets = self.design.sets(name, held_out=False)
+        change = normalize((self.x[sets[:, 1]] - self.x[sets[:, 0]]).flatten(1), dim=1)
+        _, group, sizes = self.design.groups[sets[:, 0]].unique(
+            return_inverse=True, return_counts=True
+        )
+        sums = change.new_zeros(len(sizes), change.shape[1]).index_add_(0, group, change)
+        cosine = (sums.sum(0).square().sum() - sums.square().sum()) / (
+            len(sets) ** 2 - sizes.square().sum()
+        )
+        axis = torch.randn(change.shape[1], generator=torch.Generator().manual_seed(0))
+        for _ in range(20):  # Power iteration.
+            axis = normalize(change @ axis @ change, dim=0)
+        return float(cosine / (change @ axis).square().mean())
 
     def _moments(self, rows: Int[Tensor, " n"], names: list[str]) -> Moments:
         def of(chunk: Tensor) -> Moments:

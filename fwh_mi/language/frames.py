@@ -26,7 +26,7 @@ class Frame(NamedTuple):
     held_out: bool
 
     def sentence(self, plural: int, past: int, negated: int, passive: int) -> str:
-        """Both voices keep one subject and one last noun, and "and" invites a second verb."""
+        """Both voices keep one subject and one last noun, and the ending invites a second verb."""
         verb = self.verb
         if passive:
             phrase = f"{BE[plural][past]}{' not' * negated} {verb.participle} by"
@@ -34,7 +34,7 @@ class Frame(NamedTuple):
             phrase = f"{DO[plural][past]} not {verb.base}"
         else:
             phrase = verb.past if past else verb.base if plural else verb.third_person
-        return f"{self.opening} {self.subject[plural]} {phrase} the {self.other} and"
+        return f"{self.opening} {self.subject[plural]} {phrase} the {self.other} and also"
 
 
 def frames(seed: int = 0) -> list[Frame]:

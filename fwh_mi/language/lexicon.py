@@ -25,7 +25,7 @@ _VERBS = """
     lose/lost/lost copy challenge throw/threw/thrown betray punish drive/drove/driven reward
     interrupt draw/drew/drawn insult encourage wake/woke/woken confuse impress shake/shook/shaken
     approach avoid forgive/forgave/forgiven join lift understand/understood/understood touch
-    grab/grabbed/grabbed seek/sought/sought inspire welcome strike/struck/struck save miss tease
+    grab/grabbed/grabbed seek/sought/sought inspire welcome strike/struck/struck save miss tease scare
 """
 DETERMINERS = ("The", "Our", "The", "My", "The", "Her", "Their")
 ADJECTIVES = ("", "old", "", "young", "", "quiet", "", "new", "", "tall", "angry")

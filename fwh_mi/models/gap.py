@@ -9,7 +9,8 @@ from torch.special import entr
 
 from fwh_mi.errors import require
 from fwh_mi.hooks import fused
-from fwh_mi.worlds.world import World, kronecker
+from fwh_mi.models.gradient import make_batch
+from fwh_mi.worlds.world import World
 
 
 class Gap(NamedTuple):
@@ -22,11 +23,14 @@ class Gap(NamedTuple):
 class GapMeter:
     """Scores models, in float32, on one fixed sample of sequences."""
 
-    def __init__(self, world: World, subtokens: Int[Tensor, "batch pos factor"]) -> None:
-        self.codes, self.tokens = world.codes, world.tokens(subtokens)[:, :-1]
+    def __init__(
+        self, world: World, subtokens: Int[Tensor, "batch pos factor"], factored: bool
+    ) -> None:
+        self.codes, self.factored = world.codes, factored
         forecast = world.forecast(subtokens)
-        self.parts = [part.float() for part in forecast.parts]
-        self.marginals = torch.cat(forecast.marginals, -1)
+        self.marginals = torch.cat(forecast.marginals, -1).flatten(0, 1)
+        batch = make_batch(world, subtokens, factored, sampled=False)
+        self.tokens, self.left, self.right = batch.tokens, *(t.flatten(0, 1) for t in batch[1:])
         self.entropies = torch.stack([entr(m).sum(-1).mean() for m in forecast.marginals])
         self.learnable = self.codes.radix.double().log() - self.entropies
         self.chance_loss = float(self.codes.radix.double().log().sum())
@@ -36,20 +40,25 @@ class GapMeter:
 
     @torch.no_grad()
     def __call__(self, model: Any) -> Gap:
-        head, joint_loss = model.unembed, 0.0
-        predicted = []
-        rows = max(1, min(1024, 2**21 // len(head.b_U)) // self.tokens.shape[1])
-        for chunk in torch.arange(len(self.tokens)).split(rows):
-            state = fused.final_state(model, self.tokens[chunk].to(head.W_U.device))
-            logits = (state @ head.W_U + head.b_U).cpu()
-            predicted.append(self.codes.marginals(logits))
-            if logits.shape[-1] != self.marginals.shape[-1]:
-                logits = logits[..., self.codes.ids_by_rank]
-                target = kronecker([part[chunk] for part in self.parts])
-                losses = logits.logsumexp(-1) - torch.linalg.vecdot(target, logits)
-                joint_loss += float(losses.double().sum()) / self.tokens.numel()
-        terms = -torch.xlogy(self.marginals, torch.cat(predicted).double()).mean((0, 1))
+        head, joint_loss, predicted = model.unembed, 0.0, []
+        batches = self.tokens.to(head.W_U.device).split(max(1, 512 // self.tokens.shape[1]))
+        states = torch.cat([fused.final_state(model, batch) for batch in batches]).flatten(0, 1)
+        weight, bias = head.W_U, head.b_U
+        if not self.factored:
+            order = self.codes.ids_by_rank
+            weight, bias, membership = weight.T[order].T, bias[order], self.codes.membership[order]
+        # Few rows at a time, so that the logits stay in cache.
+        for rows in torch.arange(len(states)).split(max(16, 2**19 // len(bias))):
+            logits = torch.addmm(bias, states[rows], weight).cpu()
+            if self.factored:
+                predicted.append(self.codes.marginals(logits))
+                continue
+            left, right, logs = self.left[rows], self.right[rows], logits.log_softmax(-1)
+            expected = left[:, None] @ logs.view(len(rows), left.shape[1], -1) @ right[..., None]
+            joint_loss -= float(expected.double().sum()) / len(states)
+            predicted.append(logs.exp_() @ membership)
+        terms = -torch.xlogy(self.marginals, torch.cat(predicted).double()).mean(0)
         losses = torch.stack([part.sum() for part in terms.split(self.codes.alphabets)])
-        excess = (joint_loss or float(losses.sum())) - self.bayes_loss
+        excess = (float(losses.sum()) if self.factored else joint_loss) - self.bayes_loss
         per_factor = 1 - (losses - self.entropies) / self.learnable
         return Gap(1 - excess / (self.chance_loss - self.bayes_loss), per_factor.tolist())

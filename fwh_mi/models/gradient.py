@@ -34,13 +34,13 @@ def make_batch(
     return Batch(tokens, kronecker([ones, *parts[:half]]), kronecker(parts[half:]))
 
 
-def backpropagate(model: Any, codes: Codebook, batch: Batch, dtype: torch.dtype) -> None:
-    """Set every parameter's `.grad` for the mean cross-entropy, with products taken in `dtype`.
+def backpropagate(model: Any, codes: Codebook, batch: Batch, scratch: Float[Tensor, "..."]) -> None:
+    """Set every parameter's `.grad` for the mean cross-entropy, with products in `scratch`'s dtype.
 
     The gradient at the logits is prediction minus target, so the loss itself is never formed,
-    nor is the joint target.
+    nor is the joint target. The logits live in `scratch`, since fresh memory of that size is slow.
     """
-    device = batch.tokens.device
+    device, dtype = batch.tokens.device, scratch.dtype
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         state = fused.final_state(model, batch.tokens).flatten(0, 1)
     head, left, right = model.unembed, batch.left.flatten(0, 1), batch.right.flatten(0, 1)
@@ -54,7 +54,8 @@ def backpropagate(model: Any, codes: Codebook, batch: Batch, dtype: torch.dtype)
             order = codes.ids_by_rank.to(device)
             weight = torch.cat([head.W_U, head.b_U[None]]).to(dtype).T.contiguous()[order]
             inputs = torch.nn.functional.pad(state, (0, 1), value=1).to(dtype)
-            error = (inputs @ weight.T).softmax(-1)
+            error = torch.mm(inputs, weight.T, out=scratch.resize_(len(state), len(weight)))
+            torch.softmax(error, -1, out=error)
             grid = error.view(len(state), left.shape[-1], -1)
             grid.addcmul_(left.to(dtype)[:, :, None], right.to(dtype)[:, None], value=-1)
             upstream = (error @ weight)[:, :-1].float() / len(state)

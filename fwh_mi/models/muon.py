@@ -3,7 +3,6 @@
 `torch.optim.Muon` takes only 2-D parameters, one at a time; attention weights here are 3-D.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,41 +17,51 @@ QUINTICS = ((7.869, -21.6582, 15.0808), (3.5922, -2.5877, 0.4897), (2.6674, -1.9
 
 class Muon:
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        # Each group views its weights as [d_model, ...] matrices.
-        self.groups: list[list[tuple[Tensor, Callable[[Tensor], Tensor]]]] = [[], []]
-        for layer in model.blocks:
-            attn, mlp = layer.attn, layer.mlp
-            self.groups[0] += [
-                (w, lambda t: t.transpose(0, 1)) for w in (attn.W_Q, attn.W_K, attn.W_V)
-            ]
-            self.groups[0] += [(attn.W_O, lambda t: t.view(t.shape[-1], *t.shape[:2]))]
-            self.groups[1] += [(mlp.W_in, lambda t: t), (mlp.W_out, lambda t: t.T)]
-        self.weights = [weight for group in self.groups for weight, _ in group]
+        self.dtype, self.width = dtype, model.cfg.d_model
+        attns, mlps = ([getattr(b, part) for b in model.blocks] for part in ("attn", "mlp"))
+        self.groups: list[list[Tensor]] = [
+            [weight for attn in attns for weight in (attn.W_Q, attn.W_K, attn.W_V, attn.W_O)],
+            [mlp.W_in for mlp in mlps],
+            [mlp.W_out for mlp in mlps],
+        ]
+        self.weights = [weight for group in self.groups for weight in group]
         self.momenta = [
-            torch.zeros_like(torch.stack([view(weight) for weight, view in group]))
+            torch.zeros_like(torch.stack([self._matrix(weight) for weight in group]))
             for group in self.groups
         ]
 
     @torch.no_grad()
     def step(self, rate: float, decay: float) -> None:
         for group, momentum in zip(self.groups, self.momenta, strict=True):
-            grads = torch.stack([view(weight.grad) for weight, view in group])
+            grads = torch.stack([self._matrix(w.grad) for w in group if w.grad is not None])
             momentum.lerp_(grads, 1 - MOMENTUM)
             lookahead = grads.lerp_(momentum, MOMENTUM).flatten(2).to(self.dtype)
-            updates = orthogonalised(lookahead).view_as(grads).float()
-            # This scale gives the update the RMS that AdamW's has, so the two share a rate.
-            size = 0.2 * lookahead.shape[-1] ** 0.5
-            for (weight, view), update in zip(group, updates, strict=True):
-                view(weight).mul_(1 - rate * decay).sub_(update, alpha=rate * size)
+            updates = grads.copy_(orthogonalised(lookahead).view_as(grads))
+            # This scale gives the update the RMS that Adam's has, so that the rates compare.
+            size = 0.2 * max(lookahead.shape[1:]) ** 0.5
+            for weight, update in zip(group, updates, strict=True):
+                self._matrix(weight).mul_(1 - rate * decay).sub_(update, alpha=rate * size)
+
+    def _matrix(self, weight: Float[Tensor, "..."]) -> Float[Tensor, "..."]:
+        """A view with the inputs first. An attention weight's outputs span the other two axes."""
+        if weight.ndim == 2:
+            return weight
+        if weight.shape[1] == self.width:  # [head, d_model, d_head]
+            return weight.transpose(0, 1)
+        return weight.view(self.width, *weight.shape[:2])
 
 
-def orthogonalised(x: Float[Tensor, "batch short long"]) -> Float[Tensor, "batch short long"]:
-    """Push every singular value towards 1, by Newton-Schulz iteration."""
+def orthogonalised(x: Float[Tensor, "batch m n"]) -> Float[Tensor, "batch m n"]:
+    """Push every singular value towards 1, by Newton-Schulz iteration on the smaller Gram matrix."""
+    tall = x.shape[1] > x.shape[2]
     for n, (a, b, c) in enumerate(QUINTICS):
-        gram = x @ x.mT
+        gram = x.mT @ x if tall else x @ x.mT
         if n == 0:  # The Gram matrix's norm bounds the top singular value more tightly than x's.
             size = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True) + 1e-30
-            x, gram = x * size.rsqrt(), gram / size
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+            gram /= size
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        if n == 0:
+            factor *= size.rsqrt()
+        x = x @ factor if tall else factor @ x
     return x

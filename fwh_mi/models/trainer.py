@@ -48,6 +48,7 @@ class Trainer:
         self.dtype = training_dtype(device)
         self.live = placed(build_model(world, settings), device)
         self.model = copy.deepcopy(self.live)
+        self.scratch = torch.empty(0, dtype=self.dtype, device=device)
         self.muon = Muon(self.live, self.dtype)
         table, head = self.live.embed.W_E, "factored" if self.live.embed.factored else "joint"
         taken = {id(weight) for weight in (table, *self.muon.weights)}
@@ -68,7 +69,11 @@ class Trainer:
 
     def meter_on(self, purpose: int, tokens: int) -> GapMeter:
         length, generator = self.settings.context, stream(self.settings.seed, purpose)
-        return GapMeter(self.world, self.world.sample(max(16, tokens // length), length, generator))
+        return GapMeter(
+            self.world,
+            self.world.sample(max(16, tokens // length), length, generator),
+            self.live.embed.factored,
+        )
 
     def advance(self) -> None:
         """Train for one round, then measure."""
@@ -77,7 +82,7 @@ class Trainer:
         scale = anneal * (120 / settings.d_model) ** 0.5
         weights, averages = list(self.live.parameters()), list(self.model.parameters())
         for batch in islice(self._batches(), settings.steps - self.step):
-            backpropagate(self.live, self.world.codes, batch, self.dtype)
+            backpropagate(self.live, self.world.codes, batch, self.scratch)
             rate = scale * min(1, (self.step + 1) / WARM_UP)
             self.muon.step(rate * MUON_RATE, MUON_DECAY)
             for group in self.adam.param_groups:
@@ -135,7 +140,7 @@ class Trainer:
     def _batches(self) -> Iterator[Batch]:
         """One round's. They are drawn many at once, since the filter's cost is mostly per call."""
         settings, generator = self.settings, stream(self.settings.seed, TRAINING, self.step)
-        width = sum(part.shape[-1] for part in self.meter.parts) * 8
+        width = 8 * (self.meter.left.shape[1] + self.meter.right.shape[1])
         together = max(1, min(ROUND, 2**25 // (settings.batch * settings.context * width)))
         for done in range(0, ROUND, together):
             subtokens = self.world.sample(

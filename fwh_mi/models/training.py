@@ -20,7 +20,7 @@ from fwh_mi.worlds.world import World
 
 # Gap closed in total and for the worst factor. Stopping asks for a little more, on validation
 # data, so that the test data agree.
-CONVERGED, STOP = (0.99, 0.95), (0.992, 0.98)
+CONVERGED, STOP = (0.99, 0.95), (0.993, 0.98)
 TEST_TOKENS = 16_384
 SECONDS_BETWEEN_CHECKPOINTS = 5
 

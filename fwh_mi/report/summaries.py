@@ -30,9 +30,10 @@ def toy_summary(results: dict[str, Any]) -> Summary:
     facts = [
         f"Gap closed {gap:.1%} (worst factor {worst:.1%}) in {training['steps']:,} steps, "
         f"{training['seconds']:.0f} s.",
-        f"Dims at 95% / 99%: {results['dims']['0.95']} / {results['dims']['0.99']}. Factored "
-        f"{factored['0.95']}, joint {'≥' * joint['lower_bound']}{joint['0.95']}, "
-        f"untrained {untrained['dims']['0.95']} at 95%.",
+        f"Dims at 95%: {results['dims']['0.95']} (at 99%: {results['dims']['0.99']}). "
+        f"Untrained: {untrained['dims']['0.95']}.",
+        f"Predicted at 95%: factored {factored['0.95']} (of {results['own_dims']} in all), "
+        f"joint {'≥' * joint['lower_bound']}{joint['0.95']}.",
         f"Probe R², worst factor: {min(results['r2'].values()):.3f} "
         f"(untrained {min(untrained['r2'].values()):.3f}).",
     ]

@@ -54,6 +54,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         "site": study.site,
         "encode": default,
         **trained,
+        "own_dims": sum(own_rank(study.readings, name) for name in study.factors),
         "predicted": _predicted_dims(study),
         "vary_one_dims": _vary_one_dims(study),
         "chance": measure.chance_levels(study, writes),
