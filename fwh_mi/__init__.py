@@ -3,6 +3,7 @@
 Names load on first use, so importing the package does not import torch.
 """
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +59,11 @@ if not TYPE_CHECKING:  # A type checker takes the imports above, and so still ca
             return import_module("fwh_mi.hooks")
         if name not in _HOME:
             raise AttributeError(f"module 'fwh_mi' has no attribute {name!r}")
-        return getattr(import_module(f"fwh_mi.{_HOME[name]}"), name)
+        state = random.getstate()  # Some dependencies draw from it as they are imported.
+        try:
+            return getattr(import_module(f"fwh_mi.{_HOME[name]}"), name)
+        finally:
+            random.setstate(state)
 
     def __dir__() -> list[str]:
         return __all__

@@ -39,7 +39,7 @@ class Readings:
         self.names = list(design.factors)
         self.raw_offset = torch.zeros(*x.shape[:2], 1)
         cfg = model.cfg
-        if cfg.original_architecture and str(cfg.normalization_type).startswith("LN"):
+        if model.tokenizer is not None and str(cfg.normalization_type).startswith("LN"):
             # LayerNorm ignores each vector's mean, and loaders differ in whether they remove it.
             self.raw_offset = x.mean(-1, keepdim=True)
             x = x - self.raw_offset

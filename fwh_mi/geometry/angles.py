@@ -57,6 +57,6 @@ def random_bases(
     return torch.linalg.qr(spread @ noise).Q
 
 
-def paired_overlap(a: Float[Tensor, "n d j"], b: Float[Tensor, "n d k"]) -> Float[Tensor, " n"]:
+def paired_overlap(a: Float[Tensor, "#n d j"], b: Float[Tensor, "n d k"]) -> Float[Tensor, " n"]:
     """`overlap` for stacks of orthonormal bases."""
     return (a.mT @ b).square().sum((1, 2)) / min(a.shape[2], b.shape[2])

@@ -40,7 +40,6 @@ def is_plain(model: Any) -> bool:
         and cfg.act_fn in _ACTIVATIONS
         and (cfg.attention_dir, cfg.n_devices, cfg.dtype) == ("causal", 1, torch.float32)
         and cfg.attn_scores_soft_cap <= 0
-        and model.blocks[0].attn.W_K.shape == model.blocks[0].attn.W_Q.shape
         and not any(getattr(cfg, extra, None) for extra in _EXTRAS)
         and not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
     )

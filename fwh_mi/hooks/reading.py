@@ -59,7 +59,8 @@ def require_sites(model: Any, sites: Sequence[str]) -> None:
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
     """Dropout off, then each module back in the mode that it was in."""
-    training = [module for module in model.modules() if module.training]
+    roots = model, getattr(model, "original_model", model)  # A bridge hides the model it wraps.
+    training = [module for root in roots for module in root.modules() if module.training]
     for module in training:
         module.training = False
     try:

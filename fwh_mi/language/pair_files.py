@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fwh_mi.errors import require
-from fwh_mi.language.tables import Sheet, read_sheets
+from fwh_mi.language.tables import NESTED, Sheet, read_sheets
 
 ROLES = ("a", "b", "axis", "group", "answer_a", "answer_b")
 KNOWN_SIDES = (
@@ -110,6 +110,7 @@ def _pairs(sheet: Sheet, named: Mapping[str, str], orient: str | None) -> list[P
         require(
             not re.search("[\ud800-\udfff]", "".join(row.values())), f"{source}: broken Unicode"
         )
+        require(NESTED not in row.values(), f"{source}: a cell is a list or an object, not text")
         answers = (row.pop("answer_a", ""), row.pop("answer_b", ""))
         for role, cell in row.items():
             require(cell.strip(), f"{source}: the cell in {sheet.header[places[role]]!r} is empty")

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from fwh_mi.errors import InputError, require
 
 MAX_FILE_BYTES = 200_000_000
-MAX_ROWS = 500_000
+MAX_ROWS, MAX_COLUMNS = 500_000, 1000
 HEADER_SEARCH_ROWS = 30
+NESTED = "\0"  # Stands for a list or an object, which is fine in a column that is not used.
 
 Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
 IsHeader = Callable[[list[str]], bool]
@@ -94,6 +95,9 @@ def _json_rows(text: str, path: Path) -> list[Row]:
     for number, record in records:
         require(isinstance(record, dict), f"{path}, row {number}: expected an object of columns")
     header = list(dict.fromkeys(key for _, record in records for key in record))
+    require(
+        len(header) <= MAX_COLUMNS, f"{path} has over {MAX_COLUMNS:,} different keys, the limit"
+    )
     return [(0, header), *((n, _texts(map(record.get, header))) for n, record in records)]
 
 
@@ -130,4 +134,7 @@ def _workbook(path: Path, is_header: IsHeader) -> list[Sheet]:
 
 
 def _texts(cells: Iterable[Any]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in cells]
+    return [
+        "" if cell is None else NESTED if isinstance(cell, list | dict) else str(cell)
+        for cell in cells
+    ]

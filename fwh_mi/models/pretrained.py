@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformer_lens import HookedTransformer
+from transformer_lens import loading_from_pretrained as catalogue
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging as hub
 
 from fwh_mi.errors import InputError, require, require_memory
 from fwh_mi.models.devices import pick_device
@@ -22,10 +27,6 @@ def load_model(name: str | Path = "gpt2", device: str = "auto") -> Any:
     """
     target = pick_device(device)
     with _loading(name):
-        from transformer_lens import HookedTransformer
-        from transformer_lens.model_bridge import TransformerBridge
-        from transformers import AutoModelForCausalLM
-
         source, hooked = _resolve(name)
         config = _config(source)
         with torch.device("meta"):
@@ -50,15 +51,11 @@ def count_layers(name: str | Path) -> int:
 
 
 def _config(source: str) -> Any:
-    from transformers import AutoConfig
-
     return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
 def _resolve(name: str | Path) -> tuple[str, bool]:
     """The folder or Hugging Face id, and whether HookedTransformer can load it safely."""
-    from transformer_lens import loading_from_pretrained as catalogue
-
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         return str(folder), False
@@ -75,8 +72,6 @@ def _resolve(name: str | Path) -> tuple[str, bool]:
 @contextmanager
 def _loading(name: str | Path) -> Iterator[None]:
     """Quiet, with the caller's random state kept, and any failure as one line."""
-    from transformers.utils import logging as hub
-
     disabled, bars = logging.root.manager.disable, hub.is_progress_bar_enabled()
     logging.disable(logging.WARNING)
     hub.disable_progress_bar()

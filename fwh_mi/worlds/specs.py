@@ -3,7 +3,7 @@
 import json
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -37,7 +37,7 @@ class WorldSpec(BaseModel):
     seed: int = 0
 
     @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
+    def _fits_its_kind(self) -> "WorldSpec":
         chain = self.kind == "chain"
         require(
             (bool(self.variants), bool(self.factors)) == (chain, not chain),

@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import fwh_mi as fwh
+
+hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return json.loads((Path(__file__).parent / "data" / "reference.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """A small run that really converges."""
+    world = fwh.World([fwh.mess3(0.1, 0.8), fwh.mess3(0.15, 0.7), fwh.mess3(0.1, 0.7)])
+    run = fwh.train(world, d_model=36, n_layers=2, context=4, device="cpu")
+    assert run.training.converged
+    return run
+
+
+@pytest.fixture(scope="session")
+def toy_study(toy):
+    return fwh.Study(toy.model, toy.world.vary_one(sets=256, length=4))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return fwh.load_model("openai-community/gpt2", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def gpt2_study(gpt2):
+    return fwh.Study(gpt2, fwh.grammar(gpt2), layer=9, pairs=48)
+
+
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    """A random three-block GPT-2 with the real tokenizer, as a local Hugging Face folder."""
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    folder = tmp_path_factory.mktemp("small-gpt2")
+    torch.manual_seed(0)
+    config = GPT2Config(n_layer=3, n_embd=32, n_head=4, n_positions=48, initializer_range=0.2)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bridge(small_folder):
+    return fwh.load_model(small_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def hooked(small_folder):
+    """A random HookedTransformer of the same shape."""
+    from transformer_lens import HookedTransformer
+    from transformers import AutoTokenizer
+
+    torch.manual_seed(0)
+    config = {"n_layers": 3, "d_model": 32, "d_head": 8, "n_ctx": 48, "act_fn": "gelu_new"}
+    tokenizer = AutoTokenizer.from_pretrained(small_folder)
+    return HookedTransformer(config | {"device": "cpu"}, tokenizer).eval()
+
+
+@pytest.fixture(params=["hooked", "bridge"])
+def model(request):
+    return request.getfixturevalue(request.param)

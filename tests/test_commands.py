@@ -1,0 +1,289 @@
+import errno
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import save_file
+from test_pair_files import ROWS
+from torch.testing import assert_close
+
+import fwh_mi as fwh
+from fwh_mi import gpt2_axes, storage, toy
+from fwh_mi.runs.folder import run_folder
+from fwh_mi.runs.toy_study import verdict
+
+SMALL = "--factors 1 --x 0.1 --a 0.8 --d-model 24 --n-layers 2 --context 4 --device cpu"
+STORED = Path(__file__).parent / "data" / "format-1"
+
+
+def run_toy(flags, out):
+    return toy.main([*flags.split(), "--out", str(out)])
+
+
+def results_of(folder):
+    results = json.loads((folder / "results.json").read_text())
+    results.get("training", {}).pop("seconds", None)
+    return results
+
+
+def contents(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {p: p.read_bytes() for p in files if not str(p.relative_to(folder)).startswith(".")}
+
+
+def error_of(capsys):
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 1
+    return lines[0]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    assert run_toy(SMALL, out) == 0
+    return out
+
+
+def test_a_run_leaves_its_results_report_model_and_subspaces(finished):
+    results = results_of(finished)
+    assert results["training"]["gap_closed"] >= 0.99
+    assert results["estimators"][results["encode"]]["swap"] > 0.95
+    assert results["verdict"] in (finished / "report.html").read_text()
+    assert (finished / "figures" / "beliefs.pdf").stat().st_size > 1000
+    run = fwh.load_run(finished, "cpu")
+    again = fwh.Study(run.model, run.world.vary_one(length=4)).encode()["mess3_0"]
+    assert_close(
+        fwh.Subspace.load(finished / "subspaces" / "mess3_0.safetensors").basis, again.basis
+    )
+
+
+def test_the_verdict_follows_the_numbers(finished):
+    results = results_of(finished)
+    encode = results["estimators"][results["encode"]]
+    encode |= {"overlap": 0.4, "e4_off_diagonal": 0}
+    assert verdict(results).startswith(
+        "Not cleanly factored at this site and rank: overlap is 0.40"
+    )
+
+
+def test_a_finished_run_is_never_overwritten_unasked(finished, capsys):
+    before = contents(finished)
+    assert run_toy(SMALL, finished) == 0
+    assert run_toy(SMALL + " --seed 1", finished) == 2
+    assert "--overwrite" in error_of(capsys)
+    assert contents(finished) == before
+
+
+def test_a_run_is_analysed_again_without_training(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("fwh_mi.models.training.Trainer", None)
+    assert run_toy(f"--run {finished} --site blocks.0.hook_resid_post --rank 3", tmp_path) == 0
+    subspace = fwh.Subspace.load(tmp_path / "subspaces" / "mess3_0.safetensors")
+    assert (subspace.site, subspace.rank) == ("blocks.0.hook_resid_post", 3)
+
+
+def test_a_replacement_waits_out_a_full_disk_and_says_it_did_not_converge(
+    finished, tmp_path, monkeypatch, capsys
+):
+    out, flags = (
+        tmp_path / "run",
+        "--factors 2 --d-model 12 --n-layers 1 --context 3 --steps 3 --overwrite",
+    )
+    shutil.copytree(finished, out)
+    before, sync, written = contents(out), os.fsync, []
+
+    def filling(descriptor):
+        written.append(descriptor)
+        if len(written) > 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    with monkeypatch.context() as disk:
+        disk.setattr(os, "fsync", filling)
+        assert run_toy(flags, out) == 2
+    assert "No space left" in error_of(capsys)
+    assert contents(out) == before
+
+    assert run_toy(flags, out) == 3
+    printed, page = capsys.readouterr().out, (out / "report.html").read_text()
+    assert printed.startswith("NOT CONVERGED")
+    assert "Verdict" not in printed
+    assert page.index("NOT CONVERGED") < page.index("<h1>")
+    assert results_of(out)["verdict"] is None
+    assert (
+        "NOT CONVERGED" in fwh.Subspace.load(out / "subspaces" / "bloch_1.safetensors").origin.model
+    )
+    assert fwh.load_run(out, "cpu").training.steps == 3
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_a_replacement_cut_off_while_moving_in_is_completed(tmp_path, monkeypatch, moves):
+    def write(version):
+        with run_folder(tmp_path, {"version": version}, overwrite=True) as work:
+            for name in ("report.html", "results.json"):
+                (work / name).write_text(str(version))
+
+    write(1)
+    move, done = Path.replace, []
+
+    def cut_off(source, target):
+        if target.parent == tmp_path and len(done) == moves:
+            raise KeyboardInterrupt
+        done.extend([target] * (target.parent == tmp_path))
+        return move(source, target)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Path, "replace", cut_off)
+        write(2)
+    with run_folder(tmp_path, {"version": 2}, overwrite=False) as work:
+        assert [(work / name).read_text() for name in ("report.html", "results.json")] == ["2", "2"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_second_command_is_refused_and_a_killed_one_resumes(finished, tmp_path, capsys):
+    script = (
+        "import sys, time; from fwh_mi.models import training as t; from fwh_mi import toy;"
+        "t.SECONDS_BETWEEN_CHECKPOINTS = 0; save = t.Trainer.save;"
+        "t.Trainer.save = lambda *a: (save(*a), time.sleep(60)); toy.main(sys.argv[1:])"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", script, *SMALL.split(), "--out", tmp_path]
+    ) as first:
+        while first.poll() is None and not (tmp_path / "checkpoint.safetensors").exists():
+            time.sleep(0.1)
+        code = run_toy(SMALL, tmp_path)
+        first.send_signal(signal.SIGKILL)
+    assert code == 2
+    assert "another command" in error_of(capsys)
+    assert run_toy(SMALL, tmp_path) == 0
+    assert results_of(tmp_path) == results_of(finished)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--factors 0", "factors is 0; give a value from 1 to 38"),
+        ("--factors many", "--factors"),
+        ("--factor 3", "--factor"),
+        ("--head joint --factors 16", "76,527,504 tokens.*--head factored"),
+        ("--a 1.5", "a is 1.5"),
+        ("--x nan", "x is nan"),
+        ("--noise 0.3", "no effect"),
+        ("--world chain --head factored", "--head joint"),
+        ("--d-model 4096 --n-layers 64 --batch 9000", "needs about .* GB"),
+        ("--site blocks.4.hook_resid_post", "from 0 to 3"),
+        ("--device abacus", "not available"),
+        ("--world-file missing.toml", "cannot read missing.toml"),
+    ],
+)
+def test_bad_flags_are_refused_in_one_line(flags, cause, tmp_path, capsys):
+    assert run_toy(flags, tmp_path / "out") == 2
+    assert re.search(cause, error_of(capsys))
+    assert not contents(tmp_path)
+
+
+def test_an_unwritable_folder_is_refused_before_torch_loads(tmp_path):
+    (tmp_path / "file").touch()
+    script = "import sys; from fwh_mi import toy; print(toy.main(['--out', 'file/x']), 'torch' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["2", "False"]
+    assert "cannot write to file/x" in done.stderr
+
+
+def test_a_world_file_trains(tmp_path):
+    even = "[[[0.5, 0], [0, 0]], [[0, 0.5], [1, 0]]]"
+    (tmp_path / "w.toml").write_text(f'[[factors]]\nname = "../even"\noperators = {even}')
+    assert (
+        run_toy(
+            f"--world-file {tmp_path}/w.toml --d-model 24 --n-layers 2 --context 4",
+            tmp_path / "out",
+        )
+        == 0
+    )
+    assert results_of(tmp_path / "out")["r2"]["../even_0"] > 0.95
+
+
+def test_names_stay_text_everywhere(small_folder, tmp_path, capsys):
+    names = ["../x", "<script>", "=1+1", "$a_b^$", "[/red]\x1b[2J"]
+    rows = [[name, a + "." * n, b + "." * n] for n, name in enumerate(names) for a, b, _, _ in ROWS]
+    pd.DataFrame(rows, columns=["axis", "a", "b"]).to_csv(tmp_path / "p.csv")
+    out = tmp_path / "out"
+    flags = ["--model", small_folder, "--pairs", tmp_path / "p.csv", "--layer", "all", "--out", out]
+    assert gpt2_axes.main(list(map(str, flags))) == 0
+    printed, page = capsys.readouterr().out, (out / "report.html").read_text()
+    assert "\x1b" not in printed
+    assert "[/red]" in printed
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    saved = [fwh.Subspace.load(path) for path in (out / "subspaces").glob("*.safetensors")]
+    assert {subspace.origin.factor for subspace in saved} == set(names)
+    results = results_of(out)
+    assert results["axes"] == names
+    assert [depth["layer"] for depth in results["by_layer"]] == [0, 1, 2]
+    assert results["by_layer"][2]["ridge_r2"] == pytest.approx(results["ridge_r2"], abs=1e-4)
+
+
+def test_the_built_in_grammar_runs_beside_the_posts_style(small_folder, tmp_path):
+    assert gpt2_axes.main(["--model", str(small_folder), "--out", str(tmp_path)]) == 0
+    results = results_of(tmp_path)
+    assert (
+        results["axes"] == results["post_style"]["axes"] == ["number", "tense", "negation", "voice"]
+    )
+    assert "differs between the sides in 0%" in results["notes"][0]
+    assert "differs between the sides in 100%" in results["post_style"]["notes"][2]
+
+
+def test_files_are_checked_before_the_model_and_layers_before_its_weights(
+    small_folder, tmp_path, capsys
+):
+    for flags, cause in (
+        ("--model ./nowhere --pairs missing.csv", "cannot read missing.csv"),
+        ("--model ./nowhere", "cannot load the model './nowhere'"),
+        (f"--model {small_folder} --layer 3", "layer is 3; give a value from 0 to 2"),
+    ):
+        assert gpt2_axes.main([*flags.split(), "--out", str(tmp_path / "out")]) == 2
+        assert cause in error_of(capsys)
+
+
+def test_pickled_weights_are_never_loaded(small_folder, tmp_path):
+    shutil.copytree(small_folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save({}, tmp_path / "m" / "pytorch_model.bin")
+    with pytest.raises(fwh.InputError, match="safetensors"):
+        fwh.load_model(tmp_path / "m")
+
+
+def test_format_1_still_opens():
+    run, subspace = (
+        fwh.load_run(STORED, "cpu"),
+        fwh.Subspace.load(STORED / "subspaces" / "mess3_0.safetensors"),
+    )
+    study = fwh.Study(run.model, run.world.vary_one(length=run.settings.context))
+    stored = storage.read_json(STORED / "results.json", "results")
+    assert study.r2() == pytest.approx(stored["r2"], abs=1e-3)
+    assert fwh.overlap(subspace, study.encode()["mess3_0"]) > 0.999
+    assert subspace.origin.estimator == stored["encode"]
+    assert run.training.gap_closed == stored["training"]["gap_closed"]
+
+
+def test_cut_foreign_and_newer_files_are_named(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    model, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    model.write_bytes(model.read_bytes()[:-9])
+    with pytest.raises(fwh.InputError, match="model.safetensors is damaged"):
+        fwh.load_run(tmp_path)
+    save_file({"basis": torch.ones(3, 1)}, model)
+    with pytest.raises(fwh.InputError, match="not a subspace file"):
+        fwh.Subspace.load(model)
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(fwh.InputError, match="format 2.*upgrade"):
+        fwh.load_run(tmp_path)

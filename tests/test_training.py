@@ -1,0 +1,137 @@
+import random
+
+import pytest
+import torch
+from test_worlds import SMALL, every_sequence
+from torch.testing import assert_close
+
+import fwh_mi as fwh
+from fwh_mi.errors import DivergedError
+from fwh_mi.models import training
+from fwh_mi.models.build import build_model
+from fwh_mi.models.devices import training_dtype
+from fwh_mi.models.gap import GapMeter
+from fwh_mi.models.gradient import backpropagate, make_batch
+from fwh_mi.models.muon import orthogonalised
+from fwh_mi.models.trainer import Trainer
+from fwh_mi.settings import Training
+
+TINY = {"d_model": 12, "n_layers": 2, "context": 3, "device": "cpu"}
+CASES = [(world, "joint") for world in SMALL] + [(SMALL[0], "factored")]
+pytestmark = pytest.mark.filterwarnings("ignore::fwh_mi.models.training.NotConvergedWarning")
+
+
+def gradients(model, world, subtokens, sampled):
+    model.zero_grad()
+    batch = make_batch(world, subtokens, model.embed.factored, sampled)
+    backpropagate(model, world.codes, batch, torch.empty(0))
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize(("world", "head"), CASES)
+def test_fused_gradients_are_the_hooked_transformers(world, head):
+    model, subtokens = build_model(world, Training(head, d_model=12, context=3)), world.sample(6, 3)
+    fast = gradients(model, world, subtokens, sampled=True)
+    model.zero_grad()
+    tokens = world.tokens(subtokens)
+    if head == "joint":
+        loss = model(tokens, return_type="loss")
+    else:
+        chances = world.codes.marginals(model(tokens)[:, :-1])
+        loss = -chances.gather(-1, subtokens + world.codes.offsets).log().sum(-1).mean()
+    loss.backward()
+    assert_close(fast, torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+
+
+@pytest.mark.parametrize(("world", "head"), CASES)
+def test_the_exact_gradient_is_the_mean_of_the_sampled_ones(world, head):
+    model = build_model(world, Training(head, d_model=12, n_layers=1, context=2))
+    sequences = every_sequence(world, 2)
+    chances = world.log_prob(sequences).exp().float()
+    sampled = torch.stack([gradients(model, world, row[None], True) for row in sequences])
+    # The exact gradient does not depend on the last token, so one row stands for twelve.
+    exact = torch.stack([gradients(model, world, row[None], False) for row in sequences[::12]])
+    assert_close(chances @ sampled, chances.view(12, 12).sum(1) @ exact, atol=1e-5, rtol=1e-4)
+    assert (sampled[0] - exact[0]).norm() > 0.1
+
+
+def test_the_gap_is_what_its_definition_says(toy):
+    world, subtokens = toy.world, toy.world.sample(300, 4)
+    bayes = world.next_token(subtokens)
+    chance_less_bayes = (bayes * (bayes * world.vocab_size).log()).sum(-1).mean()
+    for model in (toy.model, toy.untrained()):
+        predicted = model(world.tokens(subtokens))[:, :-1].log_softmax(-1).detach()
+        divergence = (bayes * (bayes.log() - predicted)).sum(-1).mean()
+        gap = GapMeter(world, subtokens, False)(model)
+        assert gap.total == pytest.approx(float(1 - divergence / chance_less_bayes), abs=1e-4)
+
+
+def test_a_factor_that_is_not_predicted_shows_a_gap_of_zero():
+    run = fwh.train(fwh.World.standard(2), head="factored", steps=150, **TINY)
+    run.model.unembed.W_U.data[:, :3] = run.model.unembed.b_U.data[:3] = 0
+    gap = GapMeter(run.world, run.world.sample(200, 3), True)(run.model)
+    assert gap.per_factor[0] == pytest.approx(0, abs=1e-4)
+    assert gap.per_factor[1] > 0.5
+    assert gap.total > 0.5
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 48), (2, 48, 12)])
+def test_muon_keeps_singular_vectors_and_evens_out_values(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 1e-4
+    left, _, right = torch.linalg.svd(x, full_matrices=False)
+    core = left.mT @ orthogonalised(x) @ right.mT
+    assert (core - torch.eye(12)).abs().max() < 0.32
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    world, states = fwh.World.standard(2), (torch.get_rng_state(), random.getstate())
+    whole = fwh.train(world, steps=130, **TINY)
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert states[1] == random.getstate()
+
+    advance, rounds = Trainer.advance, []
+
+    def interrupted(trainer):
+        rounds.append(trainer.step)
+        if len(rounds) == 2:
+            raise KeyboardInterrupt
+        advance(trainer)
+
+    monkeypatch.setattr(training, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(Trainer, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fwh.train(world, steps=130, out=tmp_path, **TINY)
+    fwh.train(world, steps=130, out=tmp_path, **TINY)
+    resumed = fwh.load_run(tmp_path, "cpu")
+    assert rounds == [0, 50, 50, 100]
+    assert resumed.training.curve == whole.training.curve
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert fwh.train(world, steps=130, seed=1, **TINY).training.curve != whole.training.curve
+    with pytest.raises(fwh.InputError, match="another run"):
+        fwh.train(world, steps=131, out=tmp_path, **TINY)
+
+
+def test_a_nan_loss_is_an_error_and_saves_no_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("fwh_mi.models.trainer.ADAM_RATE", 1e30)
+    with pytest.raises(DivergedError, match="not finite at step 50"):
+        fwh.train(fwh.World.standard(2), out=tmp_path, **TINY)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_twenty_four_factors_need_nothing_of_the_products_size():
+    run = fwh.train(fwh.World.standard(24), steps=2, **TINY)
+    assert sum(weight.numel() for weight in run.model.parameters()) < 10_000
+    with pytest.raises(fwh.InputError, match="factored head"):
+        run.model.generate(run.world.tokens(run.world.sample(1, 2)))
+    with pytest.raises(fwh.InputError, match="token ids"):
+        run.model(torch.tensor([[-1]]))
+
+
+def test_a_world_with_nothing_to_learn_is_refused():
+    with pytest.raises(fwh.InputError, match="nothing to learn"):
+        fwh.train(fwh.World([fwh.mess3(a=1 / 3)]), **TINY)
+
+
+def test_a_cpu_capped_below_bfloat16_trains_in_float32(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert training_dtype("cpu") == torch.float32
