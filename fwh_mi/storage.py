@@ -118,13 +118,14 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, 
 @contextmanager
 def reading(path: Path, kind: str, *also: type[Exception]) -> Iterator[None]:
     """Turn what a missing, cut or foreign file raises into one line that names it."""
+    damage = (ValueError, KeyError, TypeError, RuntimeError, *also)
     try:
         yield
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or 'no such file'}") from error
-    except (ValueError, KeyError, TypeError, RuntimeError, *also) as error:
+    except damage as error:
         cause = " ".join(str(error).split())[:120]
         raise InputError(f"{path} is damaged or is not a {kind} file ({cause})") from error
 

@@ -192,7 +192,10 @@ def test_bad_flags_are_refused_in_one_line(flags, cause, tmp_path, capsys):
 
 def test_an_unwritable_folder_is_refused_before_torch_loads(tmp_path):
     (tmp_path / "file").touch()
-    script = "import sys; from fwh_mi import toy; print(toy.main(['--out', 'file/x']), 'torch' in sys.modules)"
+    script = (
+        "import sys; from fwh_mi import toy;"
+        "print(toy.main(['--out', 'file/x']), 'torch' in sys.modules)"
+    )
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )

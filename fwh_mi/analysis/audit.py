@@ -31,7 +31,7 @@ def audit(
     writes: Mapping[str, Subspace],
     seed: int,
 ) -> tuple[list[dict[str, Any]], dict[str, Subspace]]:
-    """Four rows a factor (as given, repaired, the encode subspace, a random one), and the repairs."""
+    """Four rows a factor (given, repaired, encode and random), and the repairs."""
     generator, tried = torch.Generator().manual_seed(seed), {}
     for name, subspace in given.items():
         noise = torch.randn(subspace.basis.shape, generator=generator)

@@ -131,7 +131,7 @@ class Readings:
 
     @cached_property
     def directed(self) -> dict[str, bool]:
-        """False for pairs whose differences do not point one way. A belief always has a direction."""
+        """False for pairs whose differences do not point one way. A belief always does."""
         return {
             name: factor.sides is None or self._agreement(name) >= LEAST_AGREEMENT
             for name, factor in self.design.factors.items()

@@ -36,7 +36,8 @@ class Table:
 
     def _repr_html_(self) -> str:
         table = self.shown().to_html(float_format=_number, na_rep="n/a")
-        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self.title)}</b>{table}</div>'
+        title = html.escape(self.title)
+        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{title}</b>{table}</div>'
 
 
 class Plotted(Table):

@@ -43,7 +43,7 @@ def frames(seed: int = 0) -> list[Frame]:
     nouns, verbs = stream.sample(NOUNS, len(VERBS)), stream.sample(VERBS, len(VERBS))
     return [
         Frame(
-            opening=f"{DETERMINERS[n % len(DETERMINERS)]} {ADJECTIVES[n % len(ADJECTIVES)]}".strip(),
+            opening=" ".join(words[n % len(words)] for words in (DETERMINERS, ADJECTIVES)).strip(),
             subject=nouns[n],
             verb=verb,
             other=nouns[n - 3][n % 2],  # Three back is on the same side of the split.

@@ -15,17 +15,18 @@ _NOUNS = """
     scientist engineer reporter
 """
 _VERBS = """
-    chase help see/saw/seen follow watch find/found/found call visit take/took/taken push teach/taught/taught
-    love hate catch/caught/caught blame trust know/knew/known carry praise hear/heard/heard warn
-    attack choose/chose/chosen greet protect feed/fed/fed admire ignore hold/held/held invite
-    rescue forget/forgot/forgotten thank stop/stopped/stopped bite/bit/bitten hire question
-    leave/left/left kick pull meet/met/met annoy surprise pay/paid/paid marry hug/hugged/hugged
-    lead/led/led kiss frighten hide/hid/hidden support defend fight/fought/fought accuse arrest
-    bring/brought/brought notice remember send/sent/sent respect fear keep/kept/kept serve guide
-    lose/lost/lost copy challenge throw/threw/thrown betray punish drive/drove/driven reward
-    interrupt draw/drew/drawn insult encourage wake/woke/woken confuse impress shake/shook/shaken
-    approach avoid forgive/forgave/forgiven join lift understand/understood/understood touch
-    grab/grabbed/grabbed seek/sought/sought inspire welcome strike/struck/struck save miss tease scare
+    chase help see/saw/seen follow watch find/found/found call visit take/took/taken push
+    teach/taught/taught love hate catch/caught/caught blame trust know/knew/known carry praise
+    hear/heard/heard warn attack choose/chose/chosen greet protect feed/fed/fed admire ignore
+    hold/held/held invite rescue forget/forgot/forgotten thank stop/stopped/stopped bite/bit/bitten
+    hire question leave/left/left kick pull meet/met/met annoy surprise pay/paid/paid marry
+    hug/hugged/hugged lead/led/led kiss frighten hide/hid/hidden support defend fight/fought/fought
+    accuse arrest bring/brought/brought notice remember send/sent/sent respect fear keep/kept/kept
+    serve guide lose/lost/lost copy challenge throw/threw/thrown betray punish drive/drove/driven
+    reward interrupt draw/drew/drawn insult encourage wake/woke/woken confuse impress
+    shake/shook/shaken approach avoid forgive/forgave/forgiven join lift
+    understand/understood/understood touch grab/grabbed/grabbed seek/sought/sought inspire welcome
+    strike/struck/struck save miss tease scare
 """
 DETERMINERS = ("The", "Our", "The", "My", "The", "Her", "Their")
 ADJECTIVES = ("", "old", "", "young", "", "quiet", "", "new", "", "tall", "angry")

@@ -14,10 +14,7 @@ KNOWN_SIDES = (
     ("sentence_good", "sentence_bad"),  # BLiMP
     ("clean_prefix", "patch_prefix"),  # feature-circuits
     ("grammatical", "ungrammatical"),  # Marvin and Linzen
-    (
-        "negative",
-        "positive",
-    ),  # So that the direction points to positive, as steering tools have it.
+    ("negative", "positive"),  # The direction points to positive, as in steering tools.
 )
 KNOWN_ANSWERS = (("answer_a", "answer_b"), ("clean_answer", "patch_answer"))
 

@@ -71,8 +71,8 @@ def split_pairs(
         groups, where = sorted({group for group, _ in members}), members[0][1].source
         require(
             len(groups) >= MIN_GROUPS,
-            f"{where.rpartition(', row')[0]}: too few pairs; {name!r} has {len(groups)} independent "
-            f"ones and needs {MIN_GROUPS} (pairs that share a text or a group count as one)",
+            f"{where.rpartition(', row')[0]}: too few pairs; {name!r} has {len(groups)} and needs "
+            f"{MIN_GROUPS} (pairs that share a text or a group count as one)",
         )
         wanted = round(len(groups) / 3) - sum(decided.get(group, False) for group in groups)
         decided |= {g: n < wanted for n, g in enumerate([g for g in groups if g not in decided])}

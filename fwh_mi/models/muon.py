@@ -52,7 +52,7 @@ class Muon:
 
 
 def orthogonalised(x: Float[Tensor, "batch m n"]) -> Float[Tensor, "batch m n"]:
-    """Push every singular value towards 1, by Newton-Schulz iteration on the smaller Gram matrix."""
+    """Push singular values towards 1, by Newton-Schulz iteration on the smaller Gram matrix."""
     tall = x.shape[1] > x.shape[2]
     for n, (a, b, c) in enumerate(QUINTICS):
         gram = x.mT @ x if tall else x @ x.mT

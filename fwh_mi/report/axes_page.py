@@ -19,12 +19,13 @@ MOST_PAIRS_DRAWN = 15
 def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
     summary, names = axes_summary(results), results["axes"]
     answered = ", ".join(results["has_answers"]) or "none"
+    scored = max(results["pairs_scored"].values())
     facts = [
         f"Layer {results['layer']} is the output of block {results['layer']}, counting from 0. "
         "Directions are fitted on two thirds of the groups, and scored on the rest.",
-        f"Interventions change the last token only, in up to {max(results['pairs_scored'].values())} "
-        f"held-out pairs an axis. Axes with answers ({answered}) are scored on the choice between "
-        "them, and any other on the whole next-token distribution.",
+        f"Interventions change the last token only, in up to {scored} held-out pairs an axis. "
+        f"Axes with answers ({answered}) are scored on the choice between them, and any other on "
+        "the whole next-token distribution.",
         *results["notes"],
     ]
     sections = [
@@ -131,9 +132,9 @@ def _flips(results: dict[str, Any]) -> Section:
         "Behaviour",
         Grid(["axis patched", "with", *(f"{name} answer flips" for name in answers)], rows),
         "How often the model's preferred answer changes, on held-out rows. In the built-in grammar "
-        'number is "is" against "are" ("was" against "were" in the past), and tense is "is" against '
-        '"was" ("are" against "were"). Random is a step of the same size in a random direction. '
-        "Whole vector patches all of the donor's activation at that token.",
+        'number is "is" against "are" ("was" against "were" in the past), and tense is "is" '
+        'against "was" ("are" against "were"). Random is a step of the same size in a random '
+        "direction. Whole vector patches all of the donor's activation at that token.",
     )
 
 

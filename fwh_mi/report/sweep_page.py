@@ -43,7 +43,8 @@ PANELS = {
 }
 COLOUR_OF = dict(zip(SOURCES.values(), (*plots.COLOURS[:3], plots.GREY), strict=True))
 COLOUR_OF |= {"model": plots.COLOURS[0], "beliefs": "black"}
-LINES, MARKERS = ("-", "--", ":", "-."), "os^Dv<>"
+LINES: tuple[Any, ...] = ("-", "--", ":", "-.")
+MARKERS = "os^Dv<>"
 OPEN_GAP = "Share of the gap still open"
 
 
@@ -103,7 +104,8 @@ def write_sweep_report(folder: Path, name: str, results: dict[str, Any]) -> Summ
             Section(
                 "Scoreboard",
                 scoreboard_grid(board),
-                "Each check gives our mean, the span over its cells, and the range in which it holds. A claim is reproduced if all of its checks hold, and partly if some do.",
+                "Each check gives our mean, the span over its cells, and the range in which "
+                "it holds. A claim is reproduced if all of its checks hold, and partly if some do.",
             )
         )
     for sweep, rows in frame.groupby("sweep", sort=False):

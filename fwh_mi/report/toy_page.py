@@ -19,6 +19,8 @@ TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 def write_toy_report(folder: Path, results: dict[str, Any], beliefs: dict[str, Any]) -> None:
     summary, encode = toy_summary(results), results["encode"]
     settings = results["settings"] | results["training"]["recipe"]
+    scales = settings["initial scales"].items()
+    settings["initial scales"] = " and ".join(f"{scale:.2g} ({name})" for name, scale in scales)
     recipe = "Trained with " + ", ".join(f"{k} {v}" for k, v in settings.items() if v is not None)
     sections = [
         _contrast(results),
@@ -49,7 +51,7 @@ def _contrast(results: dict[str, Any]) -> Section:
         figure,
         "For each estimator's subspace: how well a probe reads the belief from it, and how far "
         "patching it from a donor moves the model's prediction to the donor's. A tall blue bar "
-        "beside a short orange one is a subspace that decodes the factor and is no use for steering.",
+        "beside a short orange one is a subspace that decodes the factor but cannot steer it.",
     )
 
 
@@ -160,10 +162,10 @@ def _beliefs(results: dict[str, Any], beliefs: dict[str, Any]) -> Section:
     return Section(
         "Beliefs",
         figure,
-        "Above, each factor's true beliefs on held-out sequences; below, what the ridge probe reads "
-        "from the model. A point has the colour of its true belief in both, so a good recovery "
-        "repeats the shape and the colours. mess3 lives in a triangle and a Bloch walk in a disc. "
-        "Any other factor is shown on its first two principal components.",
+        "Above, each factor's true beliefs on held-out sequences; below, what the ridge probe "
+        "reads from the model. A point has the colour of its true belief in both, so a good "
+        "recovery repeats the shape and the colours. mess3 lives in a triangle and a Bloch walk "
+        "in a disc. Any other factor is shown on its first two principal components.",
     )
 
 

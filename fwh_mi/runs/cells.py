@@ -61,9 +61,8 @@ def run_cells(
     for count, (cell, outcome) in enumerate(finished, 1):
         if isinstance(outcome, dict):
             storage.write_json(cell.path(out), "results", outcome)
-            outcome = storage.read_json(
-                cell.path(out), "results"
-            )  # As a later command will see it.
+            # As a later command will see it.
+            outcome = storage.read_json(cell.path(out), "results")
         outcomes[cell.key] = outcome
         log(f"[{count}/{len(todo)}] {cell}: {status(outcome)}")
     return outcomes

@@ -46,9 +46,8 @@ def run_folder(out: Path, config: Mapping[str, Any], overwrite: bool) -> Iterato
             yield work
         except InputError:
             if [path.name for path in work.iterdir() if path.name in OWNED] == [CONFIG]:
-                (
-                    work / CONFIG
-                ).unlink()  # Nothing was made, so the corrected command may come here.
+                # Nothing was made, so the corrected command may come here.
+                (work / CONFIG).unlink()
             raise
         _move_in(out)
 

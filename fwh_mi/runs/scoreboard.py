@@ -31,7 +31,8 @@ class Claim(NamedTuple):
 
 def _near(what: str, column: str, where: dict[str, Any], value: float, **more: Any) -> Check:
     """Within a fifth of the published figure."""
-    return Check(what, column, where, *sorted((0.8 * value, 1.2 * value)), **more)
+    low, high = sorted((0.8 * value, 1.2 * value))
+    return Check(what, column, where, low, high, **more)
 
 
 def _at(factors: int, head: str = "joint") -> dict[str, Any]:
@@ -62,27 +63,32 @@ CLAIMS = [
         Check("worst R²", "worst_r2", FIVE, low=0.95)]),
     Claim("Post 3", "Max cosine of decode subspaces climbs to 0.8 at 16 factors", [
         _near("ols max cosine at 16", "ols_max_cosine", SIXTEEN, 0.8),
-        Check("its rise from 2", "ols_max_cosine", SIXTEEN, low=0.1, less=("ols_max_cosine", _at(2)))]),
+        Check("its rise from 2", "ols_max_cosine", SIXTEEN, low=0.1,
+              less=("ols_max_cosine", _at(2)))]),
     Claim("Post 4", "Encode and decode cosines near 0.001; about 17 of 256 dims active", [
         Check("mean cosine, 5 factors", "ols_cosine_with_encode", FIVE, high=0.1),
         Check("mean cosine, 8 factors, width 256", "ols_cosine_with_encode", _wide(256), high=0.1),
         _near("dims there", "dims", _wide(256), 17)]),
     Claim("Post 5", "Decode overlap and the size of decode E1 grow with N; E1 near -0.65 at 16", [
-        Check("ols overlap, 16 less 2", "ols_overlap", SIXTEEN, low=0.02, less=("ols_overlap", _at(2))),
+        Check("ols overlap, 16 less 2", "ols_overlap", SIXTEEN, low=0.02,
+              less=("ols_overlap", _at(2))),
         Check("ols E1, 16 less 2", "ols_e1", SIXTEEN, high=-0.05, less=("ols_e1", _at(2))),
         _near("ols E1 at 16", "ols_e1", SIXTEEN, -0.65)]),
     Claim("Post 6", "Encode overlap and E1 stay near zero from 2 to 16 (E1 +0.08 at 16)", [
-        Check("vary_one overlap at each N", "vary_one_overlap", UP_TO_16, high=0.05, every="factors"),
+        Check("vary_one overlap at each N", "vary_one_overlap", UP_TO_16, high=0.05,
+              every="factors"),
         Check("vary_one E1 at each N", "vary_one_e1", UP_TO_16, -0.1, 0.1, every="factors")]),
     Claim("Post 7", "E4 is diagonal: off-diagonal mean at most 0.02 at 16", [
         Check("vary_one E4 off-diagonal", "vary_one_e4_off_diagonal", SIXTEEN, high=0.02)]),
     Claim("Post 8", "Joint and factored heads are two lines that share N = 8", [
-        Check("encode overlap, factored less joint", "encode_overlap", _at(8, "factored"), -0.02, 0.02, ("encode_overlap", _at(8))),
-        Check("encode E1, the same", "encode_e1", _at(8, "factored"), -0.05, 0.05, ("encode_e1", _at(8)))]),
+        Check("encode overlap, factored less joint", "encode_overlap", _at(8, "factored"),
+              -0.02, 0.02, ("encode_overlap", _at(8))),
+        Check("encode E1, the same", "encode_e1", _at(8, "factored"), -0.05, 0.05,
+              ("encode_e1", _at(8)))]),
     Claim("Post 9", "The joint head at 8 is optimisation-limited: at chance, with R² 0.25", [
         Check("worst R², sampled targets", "worst_r2", SAMPLED, high=0.5, converged_only=False),
         Check("worst R², exact targets", "worst_r2", EXACT, high=0.5, converged_only=False)]),
-    Claim("Post 10", "At N = 8 decode E1 goes from -0.49 (width 64) to -0.19 (512); encode E1 is flat", [
+    Claim("Post 10", "At N = 8 decode E1 is -0.49 at width 64, -0.19 at 512; encode E1 is flat", [
         _near("ols E1 at 64", "ols_e1", _wide(64), -0.49),
         Check("ols E1, 512 less 64", "ols_e1", _wide(512), low=0.05, less=("ols_e1", _wide(64))),
         Check("vary_one E1 at each width", "vary_one_e1", EIGHT_WIDE, -0.1, 0.1, every="d_model")]),
@@ -90,9 +96,12 @@ CLAIMS = [
         Check("worst R², crossed frames", "worst_r2", GPT2, low=0.88),
         Check("worst R², the post's style", "post_style_worst_r2", GPT2, low=0.88)]),
     Claim("Post 12", "Steering along a probe has collateral that the encode subspace lacks", [
-        Check("5 factors, ols less encode", "ols_steering_collateral", FIVE, low=0.01, less=("encode_steering_collateral", FIVE)),
-        Check("16 factors, ols less encode", "ols_steering_collateral", SIXTEEN, low=0.01, less=("encode_steering_collateral", SIXTEEN)),
-        Check("GPT-2, ridge less encode", "ridge_steering_collateral", GPT2, low=0.01, less=("encode_steering_collateral", GPT2))]),
+        Check("5 factors, ols less encode", "ols_steering_collateral", FIVE, low=0.01,
+              less=("encode_steering_collateral", FIVE)),
+        Check("16 factors, ols less encode", "ols_steering_collateral", SIXTEEN, low=0.01,
+              less=("encode_steering_collateral", SIXTEEN)),
+        Check("GPT-2, ridge less encode", "ridge_steering_collateral", GPT2, low=0.01,
+              less=("encode_steering_collateral", GPT2))]),
     Claim("Paper 1", "Five factors take 11 dims: 64 untrained, 12 at width 480, 11 for the chain", [
         _near("dims", "dims", FIVE, 11),
         _near("untrained", "untrained_dims", FIVE, 64),
@@ -101,8 +110,9 @@ CLAIMS = [
     Claim("Paper 2", "Vary-one dims sum to 14, with a union of 12", [
         _near("sum", "vary_one_dims_sum", FIVE, 14),
         _near("union", "vary_one_dims_union", FIVE, 12)]),
-    Claim("Paper 3", "Under noise dims settle near 11, then grow to 13, 19 and 38 (0.1, 0.2, 0.5)", [
-        _near("at step 400, each noise", "dims", {"sweep": "noise", "steps": 400}, 11, every="noise", converged_only=False),
+    Claim("Paper 3", "Dims settle near 11, then grow to 13, 19 and 38 at noise 0.1, 0.2, 0.5", [
+        _near("at step 400, each noise", "dims", {"sweep": "noise", "steps": 400}, 11,
+              every="noise", converged_only=False),
         *(_near(f"last, noise {noise}", "dims", _noisy(noise), dims, converged_only=False)
           for noise, dims in ((0.1, 13), (0.2, 19), (0.5, 38)))]),
 ]

@@ -84,12 +84,13 @@ def verdict(results: dict[str, Any]) -> str:
     misses += [
         f"{key} is {encode[key]:.2f}" for key, high in AT_MOST.items() if abs(encode[key]) > high
     ]
+    swaps = f"patching it swaps {encode['swap']:.2f}"
     if misses:
         model = f"Not cleanly factored at this site and rank: {', '.join(misses)}."
     elif len(results["r2"]) == 1:
-        model = f"The one factor has a subspace, and patching it swaps {encode['swap']:.2f}."
+        model = f"The one factor has a subspace, and {swaps}."
     else:
-        model = f"Factored: each factor has a subspace of its own, and patching it swaps {encode['swap']:.2f}."
+        model = f"Factored: each factor has a subspace of its own, and {swaps}."
     if probe["swap"] < 0.8 * encode["swap"]:
         cost = f"but swaps only {probe['swap']:.2f}: it does not read where the model writes"
     elif probe["collateral"] > encode["collateral"] + 0.05:
