@@ -37,7 +37,11 @@ def results_of(folder):
 
 def contents(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
-    return {p: p.read_bytes() for p in files if not str(p.relative_to(folder)).startswith(".")}
+    return {
+        p: p.read_bytes()
+        for p in files
+        if not any(n[0] == "." for n in p.relative_to(folder).parts)
+    }
 
 
 def error_of(capsys):

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.backends import cpu, mkldnn
 from torch.nn import functional
 
 # Queries, keys and values side by side -> what attention returns, heads side by side.
 Attend = Callable[[Tensor], Tensor]
 
+# torch's default matrix product leaves AVX-512 unused on AMD, where oneDNN's is twice as fast.
+_HAS_ONEDNN = mkldnn.is_available() and cpu.get_cpu_capability() == "AVX512"
 _ARCHITECTURES = (None, "GPT2LMHeadModel", "GPTNeoXForCausalLM", "LlamaForCausalLM")
 _EXTRAS = (
     *("attn_only", "use_local_attn", "use_qk_norm", "use_normalization_before_and_after"),
@@ -113,7 +116,12 @@ def affine(
     weight: Float[Tensor, "d_in d_out"],
     bias: Float[Tensor, " d_out"],
 ) -> Float[Tensor, "*shape d_out"]:
-    return torch.addmm(bias, x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
+    rows, fits = x.flatten(0, -2), x.is_cpu and x.dtype == weight.dtype == torch.float32
+    if _HAS_ONEDNN and fits and not torch.is_grad_enabled():
+        result = torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias, "none", [], "")
+    else:
+        result = torch.addmm(bias, rows, weight)
+    return result.unflatten(0, x.shape[:-1])
 
 
 def _rotated(

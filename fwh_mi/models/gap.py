@@ -49,7 +49,7 @@ class GapMeter:
             weight, bias, membership = weight.T[order].T, bias[order], self.codes.membership[order]
         # Few rows at a time, so that the logits stay in cache.
         for rows in torch.arange(len(states)).split(max(16, 2**19 // len(bias))):
-            logits = torch.addmm(bias, states[rows], weight).cpu()
+            logits = fused.affine(states[rows], weight, bias).cpu()
             if self.factored:
                 predicted.append(self.codes.marginals(logits))
                 continue

@@ -51,15 +51,15 @@ def backpropagate(model: Any, codes: Codebook, batch: Batch, scratch: Float[Tens
             upstream = error @ head.W_U.T
         else:
             # Unscramble the small weight matrix, so that the large logits need not be.
-            order = codes.ids_by_rank.to(device)
-            weight = torch.cat([head.W_U, head.b_U[None]]).to(dtype).T.contiguous()[order]
+            weight = torch.cat([head.W_U.to(dtype), head.b_U[None].to(dtype)])
+            order = codes.ids_by_rank.to(device).expand_as(weight)
+            weight = weight.gather(1, order)
             inputs = torch.nn.functional.pad(state, (0, 1), value=1).to(dtype)
-            error = torch.mm(inputs, weight.T, out=scratch.resize_(len(state), len(weight)))
+            error = torch.mm(inputs, weight, out=scratch.resize_(len(state), codes.size))
             torch.softmax(error, -1, out=error)
             grid = error.view(len(state), left.shape[-1], -1)
             grid.addcmul_(left.to(dtype)[:, :, None], right.to(dtype)[:, None], value=-1)
-            upstream = (error @ weight)[:, :-1].float() / len(state)
-            grad = torch.empty_like(weight).index_copy_(0, order, error.T @ inputs)
-            grad = grad.T.contiguous().float().div_(len(state))
+            upstream = (error @ weight.T)[:, :-1].float() / len(state)
+            grad = weight.scatter_(1, order, inputs.T.contiguous() @ error).float().div_(len(state))
             head.W_U.grad, head.b_U.grad = grad[:-1], grad[-1]
     state.backward(upstream)

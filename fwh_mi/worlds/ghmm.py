@@ -112,7 +112,7 @@ def walk(
         if draws is not None:
             drawn = (chances.cumsum(-1)[:, :-1] <= draws[:, pos, None]).sum(-1)
             token = torch.where(token < 0, drawn, token)
-        moved = (belief[:, :, None] * operators[choice[:, pos], token]).sum(1)
+        moved = (belief[:, None] @ operators[choice[:, pos], token])[:, 0]
         # After a token of probability 0 there is no belief; NaN marks that.
         belief = moved / chances[rows, token, None]
         tokens.append(token)
