@@ -1,0 +1,31 @@
+"""Run the named jobs, or all of them, and print their rows as Markdown."""
+
+import platform
+import sys
+
+import torch
+
+from benchmarks import commands, generation, language, sizes, toys
+
+JOBS = {
+    "convergence": toys.convergence,
+    "throughput": toys.throughput,
+    "vary-one": toys.vary_one,
+    "directions": language.directions,
+    "matrices": language.matrices,
+    "start-up": commands.start_up,
+    "commands": commands.whole,
+    "sizes": sizes.calls,
+    "generation": generation.steering,
+    "peer-tuning": toys.peer_tuning,
+}
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(JOBS)
+    if unknown := set(names) - set(JOBS):
+        sys.exit(f"no job {min(unknown)!r}; there are {', '.join(JOBS)}")
+    print(f"{platform.platform()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    for name in names:
+        print(f"\n{name}")
+        for row in JOBS[name]():
+            print("|", " | ".join(row), "|", flush=True)

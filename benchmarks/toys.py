@@ -1,0 +1,183 @@
+"""Training and analysing toys, beside the stock HookedTransformer."""
+
+import math
+import time
+import timeit
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+import fwh_mi as fwh
+from benchmarks.timing import Job, Rows, apart, versus
+from fwh_mi.models.build import build_model
+from fwh_mi.models.devices import training_dtype
+from fwh_mi.models.gap import GapMeter
+from fwh_mi.models.gradient import backpropagate, make_batch
+from fwh_mi.models.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer, stream
+from fwh_mi.settings import Training
+
+LEVELS = (0.5, 0.9)
+PAPER_RATE, PAPER_CAP = 5e-4, 360
+# The best that `peer_tuning` finds.
+PAPER_BATCH, TUNED_BATCH, TUNED_RATE = 256, 256, 3e-3
+HORIZONS = (20, 40, 80, 160)  # Seconds. A decaying schedule is at its best only at its end.
+ROUNDS = 6
+
+Curve = list[tuple[float, float]]  # Seconds, and the gap closed by then.
+
+
+def convergence() -> Rows:
+    """Both sides are scored by one meter. Only ours is charged for the scoring."""
+    ours = apart(our_training)
+    paper = [apart(stock_training, PAPER_BATCH, PAPER_RATE, PAPER_CAP, False)]
+    tuned = [apart(stock_training, TUNED_BATCH, TUNED_RATE, cap, True) for cap in HORIZONS]
+    for peer, runs in (("the paper's recipe", paper), ("that recipe, tuned", tuned)):
+        for level in LEVELS:
+            seconds = min(_reached(run.value, level) for run in runs)
+            spent, gap = runs[-1].value[-1]
+            capped = math.isinf(seconds)
+            yield versus(
+                f"Close {level:.0%} of the gap, 5 joint",
+                peer + f" ({gap:.0%} when stopped)" * capped,
+                ours._replace(seconds=_reached(ours.value, level)),
+                runs[-1]._replace(seconds=min(seconds, spent)),
+                capped,
+            )
+
+
+def peer_tuning() -> Rows:
+    """The gap that the stock recipe closes in 40 s, by rate and batch size."""
+    batches = (64, 256, 1024)
+    yield ["rate", *(f"batch {batch}" for batch in batches)]
+    for rate in (PAPER_RATE, 1e-3, 3e-3, 1e-2):
+        decays = rate != PAPER_RATE
+        runs = [apart(stock_training, batch, rate, 40, decays) for batch in batches]
+        yield [f"{rate:g}" + ", decaying" * decays, *(f"{run.value[-1][1]:.0%}" for run in runs)]
+
+
+def our_training() -> Job:
+    def job() -> Curve:
+        start, curve = time.perf_counter(), []
+        trainer = Trainer(fwh.World.standard(5), Training(), "cpu")
+        while trainer.gap.total < max(LEVELS):
+            trainer.advance()
+            curve.append((time.perf_counter() - start, trainer.gap.total))
+        return curve
+
+    return job
+
+
+def stock_training(batch: int, rate: float, seconds: float, decays: bool) -> Job:
+    def job() -> Curve:
+        world, generator = fwh.World.standard(5), torch.Generator().manual_seed(1)
+        scored = world.sample(VALIDATION_TOKENS // 8, 8, stream(0, VALIDATION))
+        meter, model = GapMeter(world, scored, factored=False), build_model(world, Training())
+        optimiser, spent = torch.optim.Adam(model.parameters(), rate, fused=True), 0.0
+        curve = [(0.0, 0.0)]
+        while spent < seconds and curve[-1][1] < max(LEVELS):
+            start, share = time.perf_counter(), (spent + 0.1) / seconds
+            if decays:  # Up over the first twentieth, and down over the second half.
+                optimiser.param_groups[0]["lr"] = rate * max(0, min(20 * share, 1, 2 - 2 * share))
+            for subtokens in world.sample(1024, 8, generator).split(batch):
+                _stock_step(model, optimiser, world, subtokens)
+            spent += time.perf_counter() - start
+            if spent > min(seconds, curve[-1][0] + 1):
+                curve.append((spent, meter(model).total))
+        return curve
+
+    return job
+
+
+def throughput() -> Rows:
+    dtype = training_dtype("cpu")
+    square = torch.randn(2048, 2048, dtype=dtype)
+    matmul_rate = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
+    for factors, head in ((5, "joint"), (8, "joint"), (16, "factored")):
+        world, settings = fwh.World.standard(factors), Training()
+        _check_gradients(world)
+        ours, theirs = apart(our_steps, factors), apart(stock_steps, factors)
+        tokens = ROUNDS * ROUND * settings.batch * settings.context
+        outputs = world.vocab_size if head == "joint" else sum(world.codes.alphabets)
+        weights = settings.d_model * (12 * settings.n_layers * settings.d_model + outputs)
+        share = 6 * weights * tokens / ours.seconds / matmul_rate
+        job = (
+            f"{ROUNDS * ROUND} steps, {factors} {head} ({tokens / ours.seconds:,.0f} tokens/s, "
+            f"{share:.0%} of {matmul_rate / 1e9:.0f} GFLOP/s)"
+        )
+        yield versus(job, "stock model, AdamW", ours, theirs)
+
+
+def our_steps(factors: int) -> Job:
+    trainer = Trainer(fwh.World.standard(factors), Training(), "cpu")
+    return lambda: [trainer.advance() for _ in range(ROUNDS)]
+
+
+def stock_steps(factors: int) -> Job:
+    world, batch = fwh.World.standard(factors), Training.batch
+    model = build_model(world, Training())
+    optimiser = torch.optim.AdamW(model.parameters(), PAPER_RATE)
+
+    def job() -> None:
+        for subtokens in world.sample(ROUNDS * ROUND * batch).split(batch):
+            _stock_step(model, optimiser, world, subtokens)
+
+    return job
+
+
+def vary_one() -> Rows:
+    ours, theirs = apart(subspaces, False), apart(subspaces, True)
+    overlaps = np.square(ours.value.swapaxes(1, 2) @ theirs.value).sum((1, 2)) / 2
+    np.testing.assert_allclose(overlaps, 1, atol=1e-3)
+    yield versus("Vary-one subspaces, 8 joint", "`run_with_cache`, SVD", ours, theirs)
+
+
+def subspaces(stock: bool) -> Job:
+    world = fwh.World.standard(8)
+    model, design, study = build_model(world, Training()).eval(), world.vary_one(), fwh.Study
+
+    @torch.no_grad()
+    def basis(sets: Int[Tensor, "set member"]) -> Float[Tensor, "d_model 2"]:
+        _, cache = model.run_with_cache(design.tokens[sets.flatten()])
+        x = cache["resid_post", -1][:, 1:].unflatten(0, sets.shape)[~design.held_out[sets[:, 0]]]
+        return torch.linalg.svd((x - x.mean(1, True)).flatten(0, 2), full_matrices=False).Vh[:2].T
+
+    if stock:
+        return lambda: np.stack([basis(factor.sets) for factor in design.factors.values()])
+    return lambda: np.stack([s.basis for s in study(model, design).encode("vary_one").values()])
+
+
+def _reached(curve: Curve, level: float) -> float:
+    return next((seconds for seconds, gap in curve if gap >= level), math.inf)
+
+
+def _stock_loss(
+    model: Any, world: fwh.World, subtokens: Int[Tensor, "batch pos factor"]
+) -> Float[Tensor, ""]:
+    tokens = world.tokens(subtokens)
+    logits = model(tokens[:, :-1]).flatten(0, 1)
+    if not model.embed.factored:
+        return cross_entropy(logits, tokens[:, 1:].flatten())
+    parts, labels = logits.split(world.codes.alphabets, -1), subtokens.flatten(0, 1).unbind(-1)
+    return torch.stack(list(map(cross_entropy, parts, labels))).sum()
+
+
+def _stock_step(
+    model: Any, optimiser: Any, world: fwh.World, subtokens: Int[Tensor, "batch pos factor"]
+) -> None:
+    _stock_loss(model, world, subtokens).backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+def _check_gradients(world: fwh.World) -> None:
+    model, subtokens = build_model(world, Training()), world.sample(Training.batch)
+    weights = list(model.parameters())
+    theirs = torch.autograd.grad(_stock_loss(model, world, subtokens), weights)
+    batch = make_batch(world, subtokens, model.embed.factored, sampled=True)
+    backpropagate(model, world.codes, batch, torch.empty(0, dtype=training_dtype("cpu")))
+    flat = [torch.cat([g.flatten() for g in gs]) for gs in (theirs, [w.grad for w in weights])]
+    assert torch.cosine_similarity(*flat, dim=0) > 0.99, "the two sides' gradients differ"
