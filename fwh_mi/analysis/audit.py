@@ -59,7 +59,9 @@ def audit(
         cosines = paired_overlap(subspace.basis.detach()[None], bases).sqrt().clamp(max=1)
         angles = cosines.acos().rad2deg()
         row["angle"] = float(angles[0])
-        row["angle_low"], row["angle_high"] = uncertainty.interval(angles[1:])
+        # Resampling only adds to a small angle, so the interval is stretched to hold the estimate.
+        ends = (row["angle"], *uncertainty.interval(angles[1:]))
+        row["angle_low"], row["angle_high"] = min(ends), max(ends)
     for (name, _), row in rows.items():
         row["verdict"] = verdict(row, rows[name, "encode"], rows[name, "random"])
         row["passed"] = row["verdict"].startswith("pass")

@@ -103,6 +103,6 @@ def _describe(model: Any, name: str, pairs: list[tuple[list[int], list[int]]]) -
     read = Counter(side[-1] for pair in pairs for side in pair).most_common(3)
     tokens = ", ".join(f"{model.tokenizer.decode([t])!r} ({n / 2 / count:.0%})" for t, n in read)
     return (
-        f"{name}: {count:,} pairs; lengths differ in {unequal:.0%} (b is {longer:+.1f} tokens). "
+        f"{name}: {count:,} pairs; lengths differ in {unequal:.0%} (b is {longer:+z.1f} tokens). "
         f"Token read: {tokens}; it differs between the sides in {differs:.0%}."
     )
