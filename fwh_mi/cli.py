@@ -18,6 +18,8 @@ Flags = TypeVar("Flags")
 def run(
     name: str, flags: type[Flags], command: Callable[[Flags], int], argv: Sequence[str] | None
 ) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes cannot hold every character.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return command(_parse(name, flags, argv))
     except KeyboardInterrupt:

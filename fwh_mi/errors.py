@@ -44,11 +44,14 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
+def shortened(text: object, most: int) -> str:
+    """Printable, and without its middle if it is too long."""
+    plain = printable(text)
+    return plain if len(plain) <= most else f"{plain[: most // 2]}…{plain[1 - most // 2 :]}"
+
+
 def first_problem(error: "ValidationError") -> str:
     """A pydantic error as one line."""
     problem = error.errors()[0]
-    return ": ".join(
-        filter(
-            None, [".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")]
-        )
-    )
+    where, what = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    return f"{where}: {what}" if where else what

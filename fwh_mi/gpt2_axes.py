@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from fwh_mi import cli, storage
 from fwh_mi.errors import require, require_range
@@ -16,8 +15,9 @@ from fwh_mi.language.pairs import pairs_design, split_pairs
 class Flags:
     """Find grammar axes, or your own pairs' axes, in a language model, and test them."""
 
-    layer: int | Literal["all"] | None = None
-    """Read blocks.LAYER.hook_resid_post. By default three quarters of the depth: 9 in GPT-2."""
+    layer: str = "auto"
+    """N reads blocks.N.hook_resid_post. auto is three quarters of the depth, so 9 in GPT-2. all
+    adds every other layer to that."""
     model: str = "gpt2"
     """A TransformerLens name, a Hugging Face id or a local folder."""
     pairs: list[Path] = field(default_factory=list)
@@ -40,8 +40,9 @@ class Flags:
 
 
 def command(flags: Flags) -> int:
-    layer = flags.layer if isinstance(flags.layer, int) else None
-    require((layer or 0) >= 0, f"layer is {layer}; layers count from 0")
+    layer = int(flags.layer) if flags.layer.isdecimal() else None
+    known = layer is not None or flags.layer in ("auto", "all")
+    require(known, f"layer is {flags.layer}; give a number from 0, or all")
     require_range("seed", flags.seed, 0, 2**31)
     require(
         flags.pairs or not (flags.columns or flags.orient), "--columns and --orient need --pairs"

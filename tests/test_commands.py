@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import re
@@ -192,6 +193,12 @@ def test_bad_flags_are_refused_in_one_line(flags, cause, tmp_path, capsys):
     assert run_toy(flags, tmp_path / "out") == 2
     assert re.search(cause, error_of(capsys))
     assert not contents(tmp_path)
+
+
+def test_a_terminal_without_unicode_still_gets_the_verdict(finished, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert run_toy(SMALL, finished) == 0
+    assert b"Verdict" in sys.stdout.buffer.getvalue()
 
 
 def test_an_unwritable_folder_is_refused_before_torch_loads(tmp_path):

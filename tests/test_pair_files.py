@@ -81,6 +81,11 @@ def test_a_file_however_saved_gives_its_cells_as_text(tmp_path, name):
     assert {pair.axis for pair in pairs} == {name.split(".")[0]}
 
 
+def test_a_space_after_each_comma_changes_nothing(tmp_path):
+    typed = "\n".join(", ".join(row) for row in [HEADER, *ROWS]).encode()
+    assert [[*pair.texts, *pair.answers] for pair in load(tmp_path, "x.csv", typed)] == ROWS
+
+
 def test_column_names_of_the_field_and_of_the_user(tmp_path):
     for header in (
         ["sentence_good", "sentence_bad"],

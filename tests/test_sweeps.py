@@ -115,6 +115,7 @@ def test_dask_gives_the_same_results_though_a_worker_is_killed(whole, tmp_path):
         ("[grid]\nfactors = 3", "grid.factors"),
         ("[grid]\nfactors = [0]", "factors is 0"),
         ("[grid]\nfactors = []", "1 to 10,000 cells"),
+        ("", "sets nothing"),
         ("[grid", "not a sweep file"),
     ],
 )

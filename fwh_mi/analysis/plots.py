@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fwh_mi.errors import printable
+from fwh_mi.errors import shortened
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -27,8 +27,7 @@ def panels(rows: int, columns: int, width: float = 3.6, height: float = 3.0) -> 
 
 def label(text: object, most: int = 28) -> str:
     """Users' text, safe from being read as mathematics or hidden from a legend."""
-    plain = printable(text)
-    plain = plain if len(plain) <= most else f"{plain[: most // 2]}…{plain[1 - most // 2 :]}"
+    plain = shortened(text, most)
     return " " * plain.startswith("_") + plain.replace("$", r"\$")
 
 

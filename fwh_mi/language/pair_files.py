@@ -109,9 +109,12 @@ def _pairs(sheet: Sheet, named: Mapping[str, str], orient: str | None) -> list[P
         )
         require(NESTED not in row.values(), f"{source}: a cell is a list or an object, not text")
         answers = (row.pop("answer_a", ""), row.pop("answer_b", ""))
+        if padded:
+            row = {role: cell.strip(" ") for role, cell in row.items()}
+            answers = (re.sub("^ +", " ", answers[0]), re.sub("^ +", " ", answers[1]))
         for role, cell in row.items():
             require(cell.strip(), f"{source}: the cell in {sheet.header[places[role]]!r} is empty")
-        a, b = (row[side].strip(" ") if padded else row[side] for side in "ab")
+        a, b = row["a"], row["b"]
         require(a != b, f"{source}: the two sides are identical")
         require(all(answers) or not any(answers), f"{source}: one of the two answers is empty")
         require(answers[0] != answers[1] or not any(answers), f"{source}: identical answers")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MIN_GROUPS = 8
 MAX_AXES = 100
+SPACES = (" ", "\xa0")
 
 
 class Split(NamedTuple):
@@ -98,19 +99,22 @@ def pairs_design(split: Split, model: Any) -> "Design":
         answers = [pair.answers for _, pair in members if pair.answers]
         axes[name] = Axis(rows, members[0][1].sides, answers or None)
         if repeats := len(members) - len({frozenset(pair.texts) for _, pair in members}):
+            notes.append(f"{name}: repeats and mirrors ({repeats}) stay with their originals.")
+        if odd := [pair for _, pair in members if not "".join(pair.texts).isprintable()]:
             notes.append(
-                f"{name}: {repeats} pairs repeat or mirror another, and stay in its group."
+                f"{name}: line breaks, non-breaking spaces or invisible characters are read as "
+                f"written, in {len(odd)} of the pairs (such as {odd[0].source})."
             )
     return text_design(model, texts, axes, notes)
 
 
 def _check_axis(name: str, pairs: list[Pair]) -> None:
     answered = any(pair.answers for pair in pairs)
-    spaced = all(text.endswith(" ") for pair in pairs for text in pair.texts)
+    spaced = all(text.endswith(SPACES) for pair in pairs for text in pair.texts)
     for pair in pairs:
         require(pair.answers or not answered, f"{pair.source}: no answers, but {name!r} has some")
         require(
-            spaced or not any(text.endswith(" ") for text in pair.texts),
+            spaced or not any(text.endswith(SPACES) for text in pair.texts),
             f"{pair.source}: a text ends in a space, which would be the token read; remove it",
         )
 

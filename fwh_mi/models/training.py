@@ -4,6 +4,7 @@ import time
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,8 @@ def _fit(trainer: Trainer, checkpoint: Path | None) -> Trainer:
         TextColumn("{task.description}"),
         TimeElapsedColumn(),
     )
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        disable=not console.is_terminal and not console.is_jupyter,
-    ) as bar:
+    shown = console.is_terminal or (console.is_jupyter and find_spec("ipywidgets"))
+    with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
         task = bar.add_task("", total=1)
         while trainer.step < trainer.settings.steps and not _meets(trainer.gap, STOP):
             trainer.advance()

@@ -32,8 +32,8 @@ def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
         Section(
             "Axes",
             summary.grids[0],
-            "Ridge R² is held out. Split-half is the |cos| of the direction with itself across "
-            "halves of the data. Probe cos is the ridge probe's |cos| with the direction. Swap is "
+            "R² is the ridge probe's, held out. Split-half is the direction's |cos| with itself "
+            "across halves of the data. Probe cos is the probe's |cos| with the direction. Swap is "
             "1 if patching brings the donor's prediction, and 0 if it does nothing.",
         ),
         *([_cosines(results)] if len(names) > 1 else []),

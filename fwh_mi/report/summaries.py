@@ -70,7 +70,7 @@ def axes_summary(results: dict[str, Any]) -> Summary:
         ]
         for name in names
     ]
-    header = ["axis", "direction", "ridge R²", "split-half", "probe cos", "swap", "probe swap"]
+    header = ["axis", "direction", "R²", "split-half", "probe cos", "swap", "probe swap"]
     grids = [Grid(header, rows)]
     if 1 < len(names) <= 6:
         cosines = zip(names, results["abs_cos"], strict=True)

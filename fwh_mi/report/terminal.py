@@ -9,7 +9,7 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-from fwh_mi.errors import printable
+from fwh_mi.errors import printable, shortened
 
 
 class Grid(NamedTuple):
@@ -44,9 +44,11 @@ def show(summary: Summary, report: Path) -> None:
     for grid in summary.grids:
         table = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for n, heading in enumerate(grid.header):
-            table.add_column(printable(heading), justify="right" if n else "left", overflow="fold")
-        for row in grid.rows:
-            table.add_row(*map(printable, row))
+            table.add_column(
+                shortened(heading, 16), justify="right" if n else "left", overflow="fold"
+            )
+        for name, *cells in grid.rows:
+            table.add_row(shortened(name, 16), *map(printable, cells))
         console.print(table)
     console.print(printable(f"Report: {report}"), soft_wrap=True)
     if summary.verdict:

@@ -96,6 +96,7 @@ def _read(path: Path) -> Grid:
     with storage.reading(path, "sweep"):
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     grid = Grid.model_validate(content)
+    require(grid.grid or grid.settings, f"{path} sets nothing; give it a [grid] table")
     known = {field.name for kind in (WorldSettings, Training) for field in fields(kind)} - {"seed"}
     for key in (*grid.grid, *grid.settings):
         require(key in known, f"{path}: no setting {key!r}; there are {', '.join(sorted(known))}")
