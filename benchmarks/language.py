@@ -109,10 +109,11 @@ READERS = {
 
 def matrices() -> Rows:
     """Both sides start from fitted subspaces and probes, and the activations that gave them."""
-    for job, prepare in (("Swap", swap_matrix), ("E4", e4_matrix)):
+    jobs = {"Swap matrix": swap_matrix, "E4 matrix (ours from moments)": e4_matrix}
+    for job, prepare in jobs.items():
         ours, theirs = apart(prepare, False), apart(prepare, True)
         np.testing.assert_allclose(ours.value, theirs.value, atol=2e-3)
-        yield versus(f"{job} matrix, GPT-2 layer 9", "a `run_with_hooks` each", ours, theirs)
+        yield versus(f"{job}, GPT-2 layer 9", "a `run_with_hooks` each", ours, theirs)
 
 
 def swap_matrix(stock: bool) -> Job:

@@ -106,9 +106,9 @@ def throughput() -> Rows:
         share = 6 * weights * tokens / ours.seconds / matmul_rate
         job = (
             f"{ROUNDS * ROUND} steps, {factors} {head} ({tokens / ours.seconds:,.0f} tokens/s, "
-            f"{share:.0%} of {matmul_rate / 1e9:.0f} GFLOP/s)"
+            f"{share:.0%} of {matmul_rate / 1e9:.0f} GFLOP/s in {dtype})"
         )
-        yield versus(job, "stock model, AdamW", ours, theirs)
+        yield versus(job, "stock model, AdamW, float32", ours, theirs)
 
 
 def our_steps(factors: int) -> Job:

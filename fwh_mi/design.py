@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -41,11 +42,21 @@ class Design:
     bos: bool = True
     notes: tuple[str, ...] = ()
     """What a reader of the results should know about the inputs."""
+    check: Callable[[Any], None] = lambda model: None
+    """Refuses a model to which these token ids mean something else."""
 
     def __post_init__(self) -> None:
+        require(
+            self.positions.ndim == 2 and self.positions.min() >= 0,
+            "positions must be [row, read], counted from 0",
+        )
         fitted, scored = self.groups[~self.held_out], self.groups[self.held_out]
         require(not set(fitted.tolist()) & set(scored.tolist()), "a group straddles the split")
         for name, factor in self.factors.items():
+            require(factor.values.ndim == 3, f"the values of {name!r} must be [row, read, value]")
+            require(
+                len(self.held_out[factor.sets].unique()) == 2, f"hold out some sets of {name!r}"
+            )
             groups = self.groups[factor.sets]
             require((groups == groups[:, :1]).all(), f"a set of {name!r} spans two groups")
 

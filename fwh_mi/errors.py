@@ -1,6 +1,7 @@
 """The package's exceptions, and checks that raise them."""
 
-from typing import TYPE_CHECKING
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -21,7 +22,12 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def require_type(value: object, kind: Any, wanted: str) -> None:
+    require(isinstance(value, kind), f"expected {wanted}, not a {type(value).__name__}")
+
+
 def require_range(name: str, value: float, low: float, high: float) -> None:
+    require_type(value, Real, f"a number for {name}")
     require(low <= value <= high, f"{name} is {value}; give a value from {low:,} to {high:,}")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fwh_mi import cli, storage
 from fwh_mi.errors import require, require_range
-from fwh_mi.language.pair_files import parse_columns
 from fwh_mi.language.pairs import pairs_design, split_pairs
+from fwh_mi.settings import METHOD
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,11 @@ def command(flags: Flags) -> int:
     require(
         flags.pairs or not (flags.columns or flags.orient), "--columns and --orient need --pairs"
     )
-    columns = parse_columns(flags.columns)
-    split = split_pairs(flags.pairs, columns, flags.orient, flags.seed) if flags.pairs else None
+    split = (
+        split_pairs(flags.pairs, flags.columns, flags.orient, flags.seed) if flags.pairs else None
+    )
     settings = {key: getattr(flags, key) for key in ("model", "layer", "patching", "seed")}
-    config = {
+    config = METHOD | {
         "study": settings,
         "pairs": split and split.fingerprint(),
         "files": storage.stamp(flags.model),

@@ -7,6 +7,8 @@ from typing import Literal
 
 from fwh_mi.errors import require, require_memory, require_range
 
+# Part of each run's and cell's key. Raise it with any change to the recipe or to a score.
+METHOD = {"method": 1}
 MAX_FACTORS = 38  # One more overflows 64-bit composite ids.
 MAX_ALPHABET = 1024
 MAX_STATES = 256

@@ -84,6 +84,12 @@ def write_bytes(path: Path, data: bytes) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What `write_bytes` leaves if it is killed."""
+    for partial in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        partial.unlink()
+
+
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
     write_bytes(path, (json.dumps(_stamped(kind, content), indent=1) + "\n").encode())
 
@@ -118,7 +124,7 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, 
 @contextmanager
 def reading(path: Path, kind: str, *also: type[Exception]) -> Iterator[None]:
     """Turn what a missing, cut or foreign file raises into one line that names it."""
-    damage = (ValueError, KeyError, TypeError, RuntimeError, *also)
+    damage: tuple[type[Exception], ...] = (ValueError, KeyError, TypeError, RuntimeError, *also)
     try:
         yield
     except InputError:

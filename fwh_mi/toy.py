@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fwh_mi import cli, storage
 from fwh_mi.errors import require
-from fwh_mi.settings import Analysis, Training, WorldSettings
+from fwh_mi.settings import METHOD, Analysis, Training, WorldSettings
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def command(flags: Flags) -> int:
         (run.world, run.settings) if run else (make_world(flags.process), flags.training)
     )
     flags.analysis.check(settings)
-    config = describe(world, settings) | {"analysis": vars(flags.analysis)}
+    config = METHOD | describe(world, settings) | {"analysis": vars(flags.analysis)}
     name = f"toy-{len(world.factors)}-{storage.fingerprint(config)[:6]}"
     out = flags.out or (flags.run or Path("runs")) / name
     with folder.run_folder(out, config, flags.overwrite) as work:

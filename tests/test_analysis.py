@@ -12,8 +12,11 @@ from torch.testing import assert_close
 
 import fwh_mi as fwh
 from fwh_mi.analysis import causal, uncertainty
+from fwh_mi.analysis.causal import collateral_floor
 from fwh_mi.analysis.probing import r2_inside
 from fwh_mi.hooks import ablate, activations, applied, keep, patch, steer
+from fwh_mi.models.build import build_model
+from fwh_mi.settings import Training
 
 SITE, AXES = "blocks.0.hook_resid_post", torch.eye(12)
 
@@ -304,6 +307,18 @@ def test_the_patching_map_obeys_causality(toy_study):
         [0, 0, 1], abs=0.02
     )  # Nothing reads earlier tokens.
     assert where.loc["embed", -2] > 0.02
+
+
+def test_a_perfect_patch_has_collateral_only_where_a_factor_has_descendants():
+    def floors(world):
+        model = build_model(world, Training(d_model=8, n_layers=1))
+        bench = fwh.Study(model, world.vary_one(sets=32)).bench
+        return [collateral_floor(bench, name) for name in world.names]
+
+    assert floors(fwh.World.standard(3)) == pytest.approx([0, 0, 0], abs=1e-6)
+    first, _, last = floors(fwh.Chain.paper(3))
+    assert first > 0.02
+    assert last == pytest.approx(0, abs=1e-6)
 
 
 def test_results_show_themselves_and_keep_names_as_text():

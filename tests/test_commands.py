@@ -152,6 +152,15 @@ def test_a_replacement_cut_off_while_moving_in_is_completed(tmp_path, monkeypatc
         assert [(work / name).read_text() for name in ("report.html", "results.json")] == ["2", "2"]
 
 
+def test_overwrite_resumes_its_own_unfinished_run_and_spares_the_users_files(tmp_path):
+    (tmp_path / ".mine.partial").touch()
+    with run_folder(tmp_path, {"version": 1}, overwrite=True) as work:
+        (work / "checkpoint.safetensors").touch()
+    with run_folder(tmp_path, {"version": 1}, overwrite=True) as work:
+        assert (work / "checkpoint.safetensors").exists()
+    assert (tmp_path / ".mine.partial").exists()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_second_command_is_refused_and_a_killed_one_resumes(finished, tmp_path, capsys):
     script = (

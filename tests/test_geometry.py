@@ -83,7 +83,7 @@ def test_a_vector_keeps_its_sign():
     ("vectors", "site", "cause"),
     [
         (np.zeros(4), SITE, "all zero"),
-        (np.ones((1, 4)), SITE, "transpose"),
+        (np.ones((2, 4)), SITE, "transpose"),
         ([1, np.nan], SITE, "finite"),
         ([1, 2], "blocks.0.hook_resid_pots", "unknown site"),
     ],

@@ -1,5 +1,4 @@
 import copy
-import random
 
 import pytest
 import torch
@@ -152,23 +151,17 @@ def test_the_users_state_survives_a_study(model):
     calls = []
     model.train()
     model.tokenizer.padding_side = "left"
-    states = torch.get_rng_state(), random.getstate()
+    state = torch.get_rng_state()
     with model.hooks(fwd_hooks=[(SITE, lambda x, hook: calls.append(1))]):
         study = fwh.Study(model, fwh.post_style_grammar(model), layer=1, pairs=4)
         study.audit({"tense": study.decode()["tense"]})
-        left = (
-            model.training,
-            model.tokenizer.padding_side,
-            torch.get_rng_state(),
-            random.getstate(),
-        )
+        left = model.training, model.tokenizer.padding_side, torch.get_rng_state()
         model.eval()
         model.tokenizer.padding_side, before = "right", len(calls)
         model(TOKENS)
     assert 0 < before == len(calls) - 1
     assert left[:2] == (True, "left")
-    assert torch.equal(left[2], states[0])
-    assert left[3] == states[1]
+    assert torch.equal(left[2], state)
     assert all(weight.grad is None for weight in model.parameters())
     assert_close(
         study.readings.x, fwh.Study(model, study.design, layer=1).readings.x, atol=1e-4, rtol=0

@@ -32,9 +32,9 @@ def delimited(rows, separator=",", ending="\n"):
     return text.getvalue().encode()
 
 
-def workbook(rows):
+def workbook(rows, other=("Notes on another sheet",)):
     book, data = Workbook(), io.BytesIO()
-    book.active.append(["Notes on another sheet"])
+    book.active.append(other)
     sheet = book.create_sheet("data")
     for row in rows:
         sheet.append(row)
@@ -122,6 +122,9 @@ def test_column_names_of_the_field_and_of_the_user(tmp_path):
         ("x.json", b'[{"a": ["1"], "b": "2"}]', "row 1: .* not text"),
         ("x.json", b'[{"a": ', "not valid JSON"),
         ("x.xlsx", b"a,b", "not an xlsx"),
+        pytest.param(
+            "x.xlsx", workbook(TABLE, ["a", "bb"]), "sheet 'Sheet' needs columns", id="tab"
+        ),
     ],
 )
 def test_bad_files_are_refused_with_file_and_row(tmp_path, name, data, message):

@@ -134,7 +134,7 @@ def test_the_scoreboard_follows_its_numbers():
     assert verdict({}) == "reproduced"
     assert verdict({}, {"worst_r2": 0.5}) == "partly"
     assert verdict({"worst_r2": 0.5, "post_style_worst_r2": 0.5}) == "not reproduced"
-    assert verdict({"status": "NOT CONVERGED"}) == "not run"
+    assert verdict({"status": "NOT CONVERGED"}) == "incomplete"
 
 
 def test_one_bad_point_breaks_a_claim_about_every_point():
@@ -144,6 +144,8 @@ def test_one_bad_point_breaks_a_claim_about_every_point():
         for n in (2, 4, 6, 8)
     ]
     assert [c["verdict"] for c in scoreboard(rows) if c["claim"] == "Post 6"] == ["partly"]
+    rows[-1]["status"] = "NOT CONVERGED"
+    assert [c["verdict"] for c in scoreboard(rows) if c["claim"] == "Post 6"] == ["incomplete"]
 
 
 def test_the_published_verdicts_are_those_of_the_published_rows():

@@ -1,4 +1,5 @@
-import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -84,10 +85,8 @@ def test_muon_keeps_singular_vectors_and_evens_out_values(shape):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    world, states = fwh.World.standard(2), (torch.get_rng_state(), random.getstate())
+    world = fwh.World.standard(2)
     whole = fwh.train(world, steps=130, **TINY)
-    assert torch.equal(states[0], torch.get_rng_state())
-    assert states[1] == random.getstate()
 
     advance, rounds = Trainer.advance, []
 
@@ -109,6 +108,25 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
     assert fwh.train(world, steps=130, seed=1, **TINY).training.curve != whole.training.curve
     with pytest.raises(fwh.InputError, match="another run"):
         fwh.train(world, steps=131, out=tmp_path, **TINY)
+
+
+def test_a_fresh_process_keeps_its_random_states_and_opens_no_connection(tmp_path):
+    """Apart, since the checker of annotations draws from `random` in this process."""
+    script = """if True:
+        import random, sys
+        events = []
+        sys.addaudithook(lambda event, _: events.append(event))
+        import fwh_mi as fwh
+        assert "torch" not in sys.modules
+        import numpy, torch
+        states = lambda: (numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+        before, python = states(), random.getstate()
+        run = fwh.train(fwh.World.standard(2), d_model=8, n_layers=1, steps=2, out="run")
+        fwh.Study(run.model, run.world.vary_one(16)).audit()
+        assert states() == before and random.getstate() == python
+        assert not {"socket.connect", "socket.getaddrinfo", "pickle.find_class"} & set(events)
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_a_nan_loss_is_an_error_and_saves_no_model(tmp_path, monkeypatch):

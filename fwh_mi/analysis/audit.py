@@ -47,9 +47,10 @@ def audit(
     for ((name, role), subspace), (swap, effect) in zip(tried.items(), swaps, strict=True):
         row = rows[name, role] = {"factor": name, "subspace": role}
         groups = readings.design.groups[effect.base]
+        spilled = swap.spilled if len(writes) > 1 else swap.spilled * torch.nan
         ratios = _reading_terms(readings, name, subspace) | {
             "swap": (swap.gained, swap.before, groups),
-            "collateral": (swap.spilled, swap.before, groups),
+            "collateral": (spilled, swap.before, groups),
         }
         for key, (top, bottom, among) in ratios.items():
             row[key] = float(top.sum() / bottom.sum())
@@ -65,12 +66,16 @@ def audit(
     for (name, _), row in rows.items():
         row["verdict"] = verdict(row, rows[name, "encode"], rows[name, "random"])
         row["passed"] = row["verdict"].startswith("pass")
-    return list(rows.values()), {name: tried[name, "repaired"] for name in given}
+    better = {n: rows[n, "given"]["swap"] > rows[n, "repaired"]["swap"] for n in given}
+    kept = {n for n in given if better[n] and rows[n, "given"]["passed"]}
+    return list(rows.values()), {n: tried[n, "given" if n in kept else "repaired"] for n in given}
 
 
 def verdict(row: Mapping[str, Any], encode: Mapping[str, Any], random: Mapping[str, Any]) -> str:
-    if not (encode["swap"] >= LEAST_SWAP and encode["swap_low"] > random["swap_high"]):
+    if not encode["swap"] >= LEAST_SWAP:
         return "unclear: patching here barely moves the model"
+    if random["swap_high"] >= min(encode["swap_low"], SWAP_SHARE * encode["swap"]):
+        return "unclear: a random subspace of this rank does as well"
     if not row["swap"] >= SWAP_SHARE * encode["swap"]:
         if row["r2"] >= LEAST_R2:
             return "fail: reads the factor, but does not steer it"
@@ -113,4 +118,7 @@ def probe_weights(probe: Any, readings: Readings) -> Float[Tensor, "d_model k"]:
     weights = outputs[1 : width + 1] - outputs[0]
     error = np.abs(sample @ weights + outputs[0] - outputs[width + 1 :]).max()
     require(error <= 1e-4 * np.abs(outputs).max(), "the probe is not linear, so it has no subspace")
-    return torch.from_numpy(weights)
+    # Outputs that sum to 1 leave one more direction, which is only the fit's rounding.
+    left, singular, _ = np.linalg.svd(weights, full_matrices=False)
+    real = singular > 1e-3 * singular[0]
+    return torch.from_numpy(weights if real.all() else left[:, real])

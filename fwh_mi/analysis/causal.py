@@ -54,6 +54,15 @@ def swaps(
     return [(Swap.of(bench, name, e), e) for (name, _), e in zip(tried, effects, strict=True)]
 
 
+def collateral_floor(bench: Bench, name: str) -> float:
+    """The collateral of a perfect patch in a world. It is 0 unless the factors are coupled."""
+    base, donor = bench.pairs[name]
+    exact = {n: f.target for n, f in bench.design.factors.items() if f.target is not None}
+    logs = {n: [t[rows].clamp(min=1e-30).log() for rows in (base, donor)] for n, t in exact.items()}
+    needed = divergence(*reversed(logs.pop(name))).sum()
+    return float(sum(divergence(*pair).sum() for pair in logs.values()) / needed)
+
+
 def steering_curve(
     bench: Bench,
     readings: Readings,

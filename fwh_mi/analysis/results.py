@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _number(value: float) -> str:
-    return f"{value:.2g}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
+    return f"{value:.2g}" if 1e-6 < abs(value) < 5e-4 else f"{value:z.3f}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -87,6 +87,7 @@ class Audit(Table):
     """Indexed by factor and subspace. Each score has `_low` and `_high`, its 95% interval."""
 
     repaired: dict[str, Subspace] = field(default_factory=dict)
+    """Each repair, or the subspace as given if that passes and swaps better."""
 
     @property
     def passed(self) -> dict[str, bool]:

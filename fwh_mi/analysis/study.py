@@ -15,7 +15,7 @@ from fwh_mi.analysis.readings import Readings
 from fwh_mi.analysis.results import Audit, Curves, Matrix, Table
 from fwh_mi.analysis.trials import Bench, draw_pairs
 from fwh_mi.design import Design
-from fwh_mi.errors import require, require_memory, require_range
+from fwh_mi.errors import require, require_memory, require_range, require_type
 from fwh_mi.geometry import moments
 from fwh_mi.geometry.angles import overlap, overlap_matrix
 from fwh_mi.geometry.subspace import Subspace
@@ -47,6 +47,7 @@ class Study:
         seed: int = 0,
         activations: Float[Tensor, "row read d_model"] | None = None,
     ) -> None:
+        _require_match(model, design)
         require(layer is None or site is None, "give a layer or a site, not both")
         last = model.cfg.n_layers - 1
         require_range("layer", layer or 0, 0, last)
@@ -63,6 +64,7 @@ class Study:
         cls, model: Any, design: Design, pairs: int = 64, seed: int = 0
     ) -> Iterator["Study"]:
         """A study of every layer, from one pass through the model."""
+        _require_match(model, design)
         sites = [f"blocks.{n}.hook_resid_post" for n in range(model.cfg.n_layers)]
         found, bench = _read(model, design, sites), Bench(model, design, 1, pairs, seed)
         for site in sites:
@@ -104,7 +106,10 @@ class Study:
         return {name: self._fit(name, estimator, fit, rank) for name in self.factors}
 
     def calibrate(self, subspaces: Any) -> dict[str, Subspace]:
-        """Anyone's subspaces, with this study's mean for `ablate` and units for `steer`."""
+        """Anyone's subspaces, with this study's mean for `ablate` and units for `steer`.
+
+        Directions are turned to point towards higher values, so from side a to side b.
+        """
         if not isinstance(subspaces, Mapping):
             name = subspaces.origin.factor if isinstance(subspaces, Subspace) else None
             require(
@@ -163,14 +168,17 @@ class Study:
         return {name: readings.moments(name)[1].r2(readings.probe(name)) for name in self.factors}
 
     def overlap(self, subspaces: Any = None) -> Matrix:
+        """Mean squared principal cosine between each two factors' subspaces."""
         found = self._given(subspaces)
         return _matrix("Overlap", overlap_matrix(list(found.values())), found, "factor", "factor")
 
     def e1(self, subspaces: Any = None) -> Table:
+        """The change in each factor's R² when the subspaces are forced orthogonal."""
         change = probing.e1(self.readings, self._given(subspaces), self.seed)
         return Table("Change in R² under forced orthogonalization", pd.DataFrame({"e1": change}))
 
     def e4(self, subspaces: Any = None, refit: bool = False) -> Matrix:
+        """The fall in each factor's R² when each subspace is ablated, with probes frozen or not."""
         found = self._given(subspaces)
         title = f"E4: fall in R² of the {'refitted' if refit else 'frozen'} probe"
         return _matrix(title, probing.e4(self.readings, found, refit), found, "ablated", "read")
@@ -279,6 +287,12 @@ class Study:
             for n in able
         )
         return {n: "mean_difference" if wanted and n in able else "vary_one" for n in self.factors}
+
+
+def _require_match(model: Any, design: Design) -> None:
+    require(hasattr(model, "hook_dict"), "give a TransformerLens model first, such as run.model")
+    require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
+    design.check(model)
 
 
 def _read(model: Any, design: Design, sites: list[str]) -> dict[str, Tensor]:

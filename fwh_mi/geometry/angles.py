@@ -8,11 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fwh_mi.errors import require
-from fwh_mi.geometry.subspace import Subspace
+from fwh_mi.geometry.subspace import Subspace, require_subspaces
 
 
 def principal_cosines(a: Subspace, b: Subspace) -> Float[Tensor, " k"]:
     """Largest first."""
+    require_subspaces(a, b)
     require(a.d_model == b.d_model, f"the subspaces have widths {a.d_model} and {b.d_model}")
     return torch.linalg.svdvals((a.basis.T @ b.basis).detach()).clamp(max=1)
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fwh_mi import storage
-from fwh_mi.errors import InputError, require
+from fwh_mi.errors import InputError, require, require_type
 
 _SITE = re.compile(r"blocks\.(0|[1-9]\d*)\.hook_(resid_(pre|mid|post)|attn_out|mlp_out)|hook_embed")
 
@@ -63,7 +63,8 @@ class Subspace:
         origin: Origin | None = None,
     ) -> None:
         columns = as_float64(vectors, "vectors")
-        columns = columns[:, None] if columns.ndim == 1 else columns
+        if columns.ndim == 1 or columns.shape[:-1] == (1,):  # Linear layers hold one as a row.
+            columns = columns.reshape(-1, 1)
         require(
             columns.ndim == 2 and 0 < columns.shape[1] <= columns.shape[0],
             f"vectors must be [d_model] or [d_model, k], not {list(columns.shape)}; "
@@ -130,6 +131,11 @@ class Subspace:
         return f"Subspace({', '.join([f'rank {self.rank} of {self.d_model}', self.site, *known])})"
 
 
+def require_subspaces(*given: Any) -> None:
+    for one in given:
+        require_type(one, Subspace, 'a Subspace, such as study.encode()["name"]')
+
+
 def is_centred(x: Float[Tensor, "*shape d"]) -> bool:
     """Whether every vector has mean zero, to the precision of its dtype."""
     tolerance = max(1e-5, torch.finfo(x.dtype).eps / 4)
@@ -155,6 +161,8 @@ def as_float64(values: Any, what: str) -> Float[Tensor, "..."]:
             values.cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values, float))
         )
     except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be a tensor or an array of numbers ({error})") from error
+        raise InputError(
+            f"{what} must be a tensor or a regular array of numbers ({error})"
+        ) from error
     require(tensor.isfinite().all(), f"{what} must be finite")
     return tensor.double()

@@ -1,7 +1,7 @@
 """Hooks that edit one subspace of the activations.
 
 Each returns a new tensor in the activation's dtype and on its device, and passes gradients.
-`positions` are absolute, with BOS at 0. By default every position is edited.
+`positions` are columns of the batch of tokens, from 0. By default every position is edited.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fwh_mi.errors import require
+from fwh_mi.errors import InputError, require, require_type
 from fwh_mi.geometry.angles import gram_schmidt
-from fwh_mi.geometry.subspace import Subspace, as_float64
+from fwh_mi.geometry.subspace import Subspace, as_float64, require_subspaces
 from fwh_mi.hooks.positions import Cursor, Hook, Positions, position_table
 
 Subspaces = Subspace | Iterable[Subspace] | Mapping[str, Subspace]
@@ -31,6 +31,7 @@ def ablate(
 
     The default is the mean, or zero for a subspace that has none.
     """
+    require_subspaces(subspace)
     require(to in (None, "mean", "zero", "resample"), "`to` must be mean, zero or resample")
     require((to == "resample") == (pool is not None), 'to="resample" and `pool` go together')
     require(to != "mean" or subspace.mean is not None, "this subspace has no mean to ablate to")
@@ -50,6 +51,7 @@ def ablate(
 
 def keep(subspace: Subspace, *, positions: Positions = None) -> Hook:
     """Erase everything but the subspace, to the mean."""
+    require_subspaces(subspace)
     mean = _mean(subspace)
     return _edit([subspace], lambda x, _: mean.to(x) + _part(x - mean.to(x), subspace), positions)
 
@@ -60,6 +62,8 @@ def patch(subspace: Subspace, donor: Float[Tensor, "..."], *, positions: Positio
     `donor` is one vector for all the positions edited, or [batch, n, d_model] with one for each of
     `positions`, which then default to the first n.
     """
+    require_subspaces(subspace)
+    require_type(donor, Tensor, "a tensor as the donor, such as activations(...)[site]")
     require(donor.ndim in (1, 3), "donor must be [d_model] or [batch, positions, d_model]")
     subspace.check_stream(donor)
     if donor.ndim == 1:
@@ -73,6 +77,10 @@ def patch(subspace: Subspace, donor: Float[Tensor, "..."], *, positions: Positio
 
     def change(x: Tensor, slot: Tensor) -> Tensor:
         require(len(donor) in (1, len(x)), f"the donor has {len(donor)} rows, the batch {len(x)}")
+        require(
+            positions is not None or donor.shape[1] > 1 or x.shape[1] == 1,
+            "the donor holds one position; say where it goes, with `positions`",
+        )
         rows = torch.arange(len(donor), device=x.device)[:, None]
         return x + _part(donor.to(x)[rows, slot] - x, subspace)
 
@@ -103,30 +111,41 @@ def steer(
     """Move the factor `by` a change in its value, or set it `to` a value.
 
     For pairs, side a is 0 and side b is 1, so the default `by=1` goes from one to the other. For a
-    world a value is a belief. The coordinates of the subspaces in `hold` stay as they were.
+    world a value is a belief. A [batch, value] table gives each row its own. The coordinates of
+    the subspaces in `hold` stay as they were.
     """
+    require_subspaces(subspace)
     require(by is None or to is None, "give `by` or `to`, not both")
-    no_units = "this subspace has no units; get it from a Study, or from study.calibrate"
-    require(subspace.units is not None, no_units)
-    assert subspace.units is not None
-    centre, gain = subspace.units
+    units = subspace.units
+    if units is None or (to is not None and not units.centre.isfinite().all()):
+        raise InputError(
+            "this subspace has no units; pass it through study.calibrate or, if its pairs face "
+            "both ways, read them with `orient`"
+        )
     value = torch.atleast_1d(as_float64(to if to is not None else 1 if by is None else by, "value"))
-    require(value.shape[-1] == len(centre), f"a value of this factor has {len(centre)} numbers")
+    require(
+        value.shape[-1] == len(units.centre),
+        f"this factor's values are lists of {len(units.centre)}; give one, or [batch, value]",
+    )
+    value = value[:, None] if value.ndim == 2 else value
 
-    members = [subspace, *(other for other in _listed(hold) if other is not subspace)]
-    frame = torch.cat([member.basis for member in members], 1)
+    others = [s for s in _listed(hold) if not torch.equal(s.basis, subspace.basis)]
+    frame = torch.cat([member.basis for member in (subspace, *others)], 1)
     write = torch.linalg.pinv(frame, rtol=1e-6)[: subspace.rank]
     require(
         torch.allclose(write @ frame, torch.eye(*(write @ frame).shape).double(), atol=1e-6),
         "the held subspaces share a direction with the steered one, so it cannot move alone",
     )
-    if to is None:
-        return _edit(members, lambda x, _: x + (value @ gain @ write).to(x), positions)
-    require(centre.isfinite().all(), no_units)
-    goal = (value - centre) @ gain + _mean(subspace) @ subspace.basis
-    return _edit(
-        members, lambda x, _: x + (goal.to(x) - x @ subspace.basis.to(x)) @ write.to(x), positions
-    )
+
+    def change(x: Tensor, _: Tensor) -> Tensor:
+        rows = len(value) if value.ndim > 1 else 1
+        require(rows in (1, len(x)), f"there are {rows} values for a batch of {len(x)}")
+        if to is None:
+            return x + (value @ units.gain @ write).to(x)
+        goal = (value - units.centre) @ units.gain + _mean(subspace) @ subspace.basis
+        return x + (goal.to(x) - x @ subspace.basis.to(x)) @ write.to(x)
+
+    return _edit([subspace, *others], change, positions)
 
 
 def _edit(
@@ -165,7 +184,7 @@ def _edit(
 
 
 def _part(x: Float[Tensor, "*shape d"], subspace: Subspace) -> Float[Tensor, "*shape d"]:
-    basis = subspace.basis.to(x)
+    basis = subspace.basis.to(x.dtype).to(x.device)  # In one step, its gradient fails on MPS.
     return x @ basis @ basis.T
 
 
@@ -176,4 +195,6 @@ def _mean(subspace: Subspace) -> Float[Tensor, " d_model"]:
 def _listed(subspaces: Subspaces) -> list[Subspace]:
     if isinstance(subspaces, Subspace):
         return [subspaces]
-    return list(subspaces.values() if isinstance(subspaces, Mapping) else subspaces)
+    members = list(subspaces.values() if isinstance(subspaces, Mapping) else subspaces)
+    require_subspaces(*members)
+    return members

@@ -14,6 +14,7 @@ Positions = int | Sequence[int] | Sequence[Sequence[int]] | Tensor | None
 
 
 def position_table(positions: Positions) -> Int[Tensor, "rows n"]:
+    require(not isinstance(positions, slice), "positions cannot be a slice; use a range")
     table = torch.atleast_2d(torch.as_tensor(positions))
     require(
         table.ndim == 2 and table.numel() and table.dtype in (torch.int32, torch.int64),

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fwh_mi.errors import require
+from fwh_mi.errors import require, require_type
 from fwh_mi.geometry.subspace import check_site
 from fwh_mi.hooks.positions import Cursor, Hook, Positions, position_table
 
@@ -45,6 +45,8 @@ def capture(site: str, into: MutableMapping[str, Tensor], *, positions: Position
 @contextmanager
 def applied(model: Any, *hooks: Hook) -> Iterator[None]:
     """`model.hooks(fwd_hooks=hooks)`, refusing a site that the model lacks."""
+    for hook in hooks:
+        require_type(hook, tuple, "hooks one by one, as in applied(model, *hooks)")
     require_sites(model, [site for site, _ in hooks])
     with model.hooks(fwd_hooks=list(hooks)):
         yield
@@ -79,6 +81,16 @@ def activations(
     hooks: Sequence[Hook] = (),
 ) -> dict[str, Float[Tensor, "batch n d_model"]]:
     """Capture many sites in one pass, under `hooks`, and stop once the last has been read."""
+    require(
+        getattr(tokens, "ndim", 0) == 2, "tokens must be [batch, pos], as model.to_tokens gives"
+    )
+    if positions is not None and position_table(positions).min() < 0:
+        pad = getattr(model.tokenizer, "pad_token_id", None)
+        padded = tokens[:, -1] == (-1 if pad is None else pad)
+        require(
+            padded.all() or not padded.any(),
+            "some rows end in padding, which a negative position would read; give each row's own",
+        )
     wanted = [sites] if isinstance(sites, str) else list(sites)
     found: dict[str, Tensor] = {}
 

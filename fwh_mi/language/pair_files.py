@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fwh_mi.errors import require
+from fwh_mi.errors import require, require_type
 from fwh_mi.language.tables import NESTED, Sheet, read_sheets
 
 ROLES = ("a", "b", "axis", "group", "answer_a", "answer_b")
@@ -18,6 +18,8 @@ KNOWN_SIDES = (
 )
 KNOWN_ANSWERS = (("answer_a", "answer_b"), ("clean_answer", "patch_answer"))
 
+Columns = Mapping[str, str] | str | None  # As text, "a=before,b=after".
+
 
 class Pair(NamedTuple):
     axis: str
@@ -28,10 +30,11 @@ class Pair(NamedTuple):
     source: str
 
 
-def load_pairs(
-    source: Any, columns: Mapping[str, str] | None = None, orient: str | None = None
-) -> list[Pair]:
+def load_pairs(source: Any, columns: Columns = None, orient: str | None = None) -> list[Pair]:
     """The pairs of one file or DataFrame. See `read_pairs` for the arguments."""
+    columns = _parse_columns(columns) if isinstance(columns, str) else columns
+    require_type(columns or {}, Mapping, 'columns as {"a": NAME, "b": NAME}')
+    require_type(orient or "", str, 'orient as "COLUMN" or "COLUMN=VALUE"')
     named = {role: _key(name) for role, name in (columns or {}).items()}
     require(named.keys() <= set(ROLES), f"columns can name only {', '.join(ROLES)}")
 
@@ -42,7 +45,7 @@ def load_pairs(
     return [pair for sheet in sheets for pair in _pairs(sheet, named, orient)]
 
 
-def parse_columns(text: str) -> dict[str, str]:
+def _parse_columns(text: str) -> dict[str, str]:
     items = [item.partition("=") for item in text.split(",") if item.strip()]
     require(all(name for _, _, name in items), "--columns takes ROLE=NAME, as in a=before,b=after")
     return {role.strip(): name for role, _, name in items}
@@ -77,6 +80,7 @@ def _places(sheet: Sheet, named: Mapping[str, str], orient: str | None) -> dict[
         f"{source} has more than one pair of text columns; choose with --columns a=NAME,b=NAME",
     )
     wanted = {role: role for role in ROLES if role in keys} | wanted
+    wanted = ({"axis": "factor"} if "factor" in keys else {}) | wanted
     wanted["a"], wanted["b"] = sides[0]
     if answers := _find(set(keys), named, ("answer_a", "answer_b"), KNOWN_ANSWERS):
         wanted["answer_a"], wanted["answer_b"] = answers[0]

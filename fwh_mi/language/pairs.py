@@ -1,13 +1,13 @@
 """From checked pairs to a design whose split cannot leak."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fwh_mi import storage
 from fwh_mi.errors import require
-from fwh_mi.language.pair_files import Pair, load_pairs
+from fwh_mi.language.pair_files import Columns, Pair, load_pairs
 
 if TYPE_CHECKING:
     from fwh_mi.design import Design
@@ -33,7 +33,7 @@ def read_pairs(
     source: Any,
     model: Any,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: Columns = None,
     orient: str | None = None,
     seed: int = 0,
 ) -> "Design":
@@ -47,9 +47,7 @@ def read_pairs(
     return pairs_design(split_pairs(sources, columns, orient, seed), model)
 
 
-def split_pairs(
-    sources: Sequence[Any], columns: Mapping[str, str] | None, orient: str | None, seed: int
-) -> Split:
+def split_pairs(sources: Sequence[Any], columns: Columns, orient: str | None, seed: int) -> Split:
     pairs: list[Pair] = []
     stems = [Path(source).stem.casefold() for source in sources if isinstance(source, str | Path)]
     for source in sources:

@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fwh_mi.errors import InputError, require
+from fwh_mi.errors import InputError, require, require_type
 
 MAX_FILE_BYTES = 200_000_000
 MAX_ROWS, MAX_COLUMNS = 500_000, 1000
@@ -33,6 +34,7 @@ def read_sheets(source: Any, is_header: IsHeader) -> list[Sheet]:
         cells = source.astype(object).where(source.notna(), None).itertuples(index=False)
         rows = enumerate(map(_texts, [source.columns, *cells]))
         return [_sheet("pairs", "the DataFrame", rows, is_header)]
+    require_type(source, str | PathLike, "pairs as a path or a DataFrame")
     path = Path(source)
     try:
         size = path.stat().st_size
@@ -129,8 +131,14 @@ def _workbook(path: Path, is_header: IsHeader) -> list[Sheet]:
         raise
     except Exception as error:  # openpyxl has no one exception for a damaged file.
         raise InputError(f"{path} is damaged or is not an xlsx workbook ({error!r})") from error
-    sheets = [sheet for sheet in sheets if is_header(sheet.header)] or sheets[:1]
+    names = set().union(*(_names(sheet) for sheet in sheets if is_header(sheet.header)))
+    # A tab with only some of the columns is kept, so that it is refused and not passed over.
+    sheets = [sheet for sheet in sheets if _names(sheet) & names] or sheets[:1]
     return sheets if len(sheets) > 1 else [sheets[0]._replace(name=path.stem)]
+
+
+def _names(sheet: Sheet) -> set[str]:
+    return {cell.strip().casefold() for cell in sheet.header} - {""}
 
 
 def _texts(cells: Iterable[Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,10 +29,14 @@ def text_design(
     model: Any, texts: Sequence[Text], axes: dict[str, Axis], notes: Sequence[str] = ()
 ) -> Design:
     """Each text is read at its last token, after BOS if the model takes one."""
-    tokenizer, limit = model.tokenizer, model.cfg.n_ctx
-    require(tokenizer is not None, "this model has no tokenizer, so it cannot read text")
+    tokenizer = getattr(model, "tokenizer", None)
+    require(tokenizer is not None, "pairs need a TransformerLens model that has a tokenizer")
+    assert tokenizer is not None
+    limit = model.cfg.n_ctx
     bos = bool(model.cfg.default_prepend_bos) and tokenizer.bos_token_id is not None
-    ids = [[tokenizer.bos_token_id] * bos + row for row in _encode(model, [t.text for t in texts])]
+    start = [tokenizer.bos_token_id] * bos
+    ids = _encode(model, [text.text for text in texts])
+    ids = [row if row[:1] == start else start + row for row in ids]
     for text, row in zip(texts, ids, strict=True):
         require(
             bos < len(row) <= limit,
@@ -56,6 +61,11 @@ def text_design(
             answers[sets] = torch.tensor(tokens)[:, None]
             if cut:
                 notes.append(f"{name}: {cut} answers have several tokens; the first is scored.")
+            if glued := sum(a[0].isalnum() and b[0].isalnum() for a, b in axis.answers):
+                notes.append(
+                    f"{name}: {glued} pairs' answers have no leading space, so they are scored as "
+                    "the rest of the last word."
+                )
         factors[name] = Factor(values, sets, answers=answers, sides=axis.sides)
     return Design(
         tokens=pad_sequence([torch.tensor(row) for row in ids], batch_first=True),
@@ -65,6 +75,15 @@ def text_design(
         factors=factors,
         bos=bos,
         notes=tuple(notes),
+        check=partial(_require_same_tokens, tokenizer, sorted({t for row in ids for t in row})),
+    )
+
+
+def _require_same_tokens(tokenizer: Any, used: list[int], model: Any) -> None:
+    require(
+        model.tokenizer is not None
+        and model.tokenizer.convert_ids_to_tokens(used) == tokenizer.convert_ids_to_tokens(used),
+        "this design was made with another model's tokenizer; make it again for this model",
     )
 
 

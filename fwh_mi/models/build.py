@@ -31,7 +31,7 @@ class CompositeEmbed(Embed):
         require(0 <= tokens.min() <= tokens.max() <= bos, f"token ids must be from 0 to {bos}")
         if not self.factored:
             return embedding(tokens, self.W_E)
-        rows = self.codes.subtokens(tokens) + self.codes.offsets.to(tokens.device)
+        rows = (self.codes.subtokens(tokens.cpu()) + self.codes.offsets).to(tokens.device)
         counts = self.W_E.new_zeros(*tokens.shape, len(self.W_E)).scatter_(-1, rows, 1)
         return torch.where((tokens == bos)[..., None], self.W_E[-1], counts @ self.W_E)
 

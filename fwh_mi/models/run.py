@@ -59,6 +59,7 @@ class Run:
 
 
 def load_run(folder: str | Path, device: str = "auto") -> Run:
+    """A run that `train` or the toy command saved."""
     config = storage.read_json(Path(folder, CONFIG), "run")
     require("training" in config, f"{folder} holds a study, but no toy model")
     with storage.reading(Path(folder, CONFIG), "run"):

@@ -3,15 +3,16 @@
 import time
 import warnings
 from contextlib import nullcontext
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fwh_mi import storage
+from fwh_mi.errors import InputError, first_problem, require, require_type
 from fwh_mi.models.devices import pick_device
 from fwh_mi.models.gap import Gap
 from fwh_mi.models.run import CHECKPOINT, MODEL, Record, Run, claim, describe, load_run
@@ -42,7 +43,15 @@ def train(
 
     With `out` the run is saved there, and the same call resumes it or, once finished, loads it.
     """
-    settings = Training(**describe(world, replace(settings or Training(), **changes))["training"])
+    require_type(world, World, "a World")
+    known = vars(settings or Training())
+    for name in changes:
+        require(name in known, f"no setting {name!r}; there are {', '.join(known)}")
+    try:
+        settings = TypeAdapter(Training).validate_python(known | changes)
+    except ValidationError as error:
+        raise InputError(first_problem(error)) from error
+    settings = Training(**describe(world, settings)["training"])
     folder, device = None if out is None else Path(out), pick_device(device)
     with storage.locked(folder) if folder else nullcontext():
         if folder:

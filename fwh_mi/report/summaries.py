@@ -42,6 +42,8 @@ def toy_summary(results: dict[str, Any]) -> Summary:
             f"Chance overlap: isotropic {chance['isotropic']['mean']:.3f}, "
             f"covariance-matched {chance['covariance_matched']['mean']:.3f}."
         )
+    if (floor := results["collateral_floor"]) > 0.001:
+        facts.append(f"The factors are coupled, so a perfect patch has collateral {floor:.3f}.")
     encode, count = results["encode"], len(world["factors"])
     estimators = results["estimators"] | {"untrained": untrained["estimators"][encode]}
     warning = None

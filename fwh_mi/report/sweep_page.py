@@ -154,7 +154,7 @@ def scoreboard_grid(board: list[dict[str, Any]]) -> Grid:
                     ours,
                     str(check["cells"]),
                     bounds,
-                    "yes" if check["holds"] else "no",
+                    {True: "yes", False: "no", None: "no data"}[check["holds"]],
                 ]
             )
     return Grid(

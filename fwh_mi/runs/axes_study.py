@@ -90,11 +90,11 @@ def verdict(results: dict[str, Any]) -> str:
         )
     if len(names) > 1:
         largest, i, j = max((cosines[i][j], i, j) for i, j in combinations(range(len(names)), 2))
-        chance = results["chance"]["covariance_matched"]["p95"]
+        chance = results["chance"]["covariance_matched"]["p95_of_largest"]
         side = "within" if largest <= chance else "above"
         sentences.append(
             f"The largest |cos| is {largest:.2f} ({names[i]}, {names[j]}), "
-            f"{side} covariance-matched chance ({chance:.2f})."
+            f"{side} covariance-matched chance for the largest ({chance:.2f})."
         )
     given = [row for row in results["audit"] if row["subspace"] == "given"]
     for start, wording in (

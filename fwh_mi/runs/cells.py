@@ -13,7 +13,7 @@ from fwh_mi.models.training import NotConvergedWarning, train
 from fwh_mi.runs.axes_study import study_axes
 from fwh_mi.runs.grids import Point
 from fwh_mi.runs.toy_study import study_toy
-from fwh_mi.settings import Analysis, Training
+from fwh_mi.settings import METHOD, Analysis, Training
 from fwh_mi.worlds.specs import make_world, world_from_spec
 
 Outcome = dict[str, Any] | BaseException
@@ -27,7 +27,7 @@ class Cell(NamedTuple):
     @classmethod
     def of(cls, point: Point) -> "Cell":
         config = describe(make_world(point.toy[0]), point.toy[1]) if point.toy else point.values
-        return cls(point, config, storage.fingerprint(config))
+        return cls(point, config, storage.fingerprint(METHOD | config))
 
     def path(self, out: Path) -> Path:
         return out / "cells" / f"{self.key}.json"

@@ -25,11 +25,12 @@ def run_folder(out: Path, config: Mapping[str, Any], overwrite: bool) -> Iterato
     """
     with storage.locked(out):
         _move_in(out)
-        for partial in out.rglob(".*.partial"):
-            partial.unlink()
+        for folder in (out, out / "figures", out / "subspaces"):
+            storage.remove_partial_files(folder)
         taken = any((out / name).exists() for name in OWNED)
         work = out
-        if taken and overwrite:
+        resumable = _is_same_run(out, config) and not (out / RESULTS).exists()
+        if taken and overwrite and not resumable:
             work = out / STAGING
             if work.exists() and not _is_same_run(work, config):
                 shutil.rmtree(work)

@@ -42,7 +42,7 @@ BUILT_IN = {
         _grid(1, d_model=[64, 128, 256, 512], factors=8, head="factored"),
         _grid(1, factors=[2, 4, 5], d_model=[120, 480]),
     ],
-    "joint": [_grid(1, factors=8), _grid(1, factors=8, targets="sampled", steps=2500)],
+    "joint": [_grid(1, targets=["exact", "sampled"], factors=8, steps=2500)],
     "init": [_grid(3, init_scale=[0.005, 0.02, 0.04, None])],
     # The schedule does not depend on the budget, so a short run is the start of a long one.
     "dynamics": [_grid(1, steps=[25, 50, 100, 200, 400, 800, Training.steps])],

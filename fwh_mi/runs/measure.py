@@ -1,5 +1,6 @@
 """The measurements that the toy and the language study share, as plain data."""
 
+import math
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -73,10 +74,12 @@ def scores(
 
 
 def chance_levels(study: Study, writes: Mapping[str, Subspace], power: float = 1) -> dict[str, Any]:
-    """The mean and 95th percentile of chance overlap; with power 0.5, of |cos|."""
+    """Chance overlap, or with power 0.5 |cos|: for one pair, and for the largest of all pairs."""
     nulls = uncertainty.chance_overlaps(study.readings, writes, study.seed)
+    levels = {"p95": 0.95, "p95_of_largest": 0.95 ** (1 / max(1, math.comb(len(writes), 2)))}
     return {
-        kind: {"mean": mean(samples**power), "p95": float((samples**power).quantile(0.95))}
+        kind: {"mean": mean(samples**power)}
+        | {name: float(samples.quantile(level) ** power) for name, level in levels.items()}
         for kind, samples in nulls.items()
     }
 

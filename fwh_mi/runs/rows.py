@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pandas as pd
+
 from fwh_mi.runs.cells import Cell, Outcome, status
 from fwh_mi.runs.measure import mean
 
@@ -24,9 +26,10 @@ def row(cell: Cell, outcome: Outcome) -> dict[str, Any]:
     if not isinstance(outcome, dict):
         return found
     found |= _toy(outcome) if point.toy else _axes(outcome)
-    for name, steering in outcome["steering"].items():
-        reached = [value for value in steering["collateral_half_way"].values() if value is not None]
-        found[f"{name}_steering_collateral"] = mean(reached)
+    half_way = pd.DataFrame({k: s["collateral_half_way"] for k, s in outcome["steering"].items()})
+    # Estimators are compared on the factors that every one of them can steer that far.
+    found |= half_way.astype(float).dropna().mean().add_suffix("_steering_collateral").to_dict()
+    found["factors_steered"] = len(half_way.dropna())
     if point.sweep in WITH_CURVES:
         found["curve"] = [
             [p["step"], *(round(g, 4) for g in (p["gap"], *p["per_factor"]))]

@@ -1,9 +1,8 @@
 """The published claims, each as checks on a sweep's rows.
 
 A check holds if the mean over seeds lies in its range. A claim is reproduced if all of its checks
-hold, partly if some do, and not reproduced if none does. A check with no data does not hold, and
-a claim with none at all is "not run". Only converged cells count, except where a claim is about
-training that falls short.
+hold, partly if some do, and not reproduced if none does. It is incomplete if a check lacks data.
+Only converged cells count, except where a claim is about training that falls short.
 """
 
 import math
@@ -125,7 +124,7 @@ def scoreboard(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         checks = [_judge(frame, check) for check in claim.checks]
         held = [check["holds"] for check in checks]
         verdict = "reproduced" if all(held) else "partly" if any(held) else "not reproduced"
-        verdict = verdict if any(check["cells"] for check in checks) else "not run"
+        verdict = "incomplete" if None in held else verdict
         board.append(
             {
                 "claim": claim.name,
@@ -138,38 +137,30 @@ def scoreboard(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _judge(frame: pd.DataFrame, check: Check) -> dict[str, Any]:
-    rows = _select(frame, check.column, check.where, check.converged_only)
-    values = rows[check.column].astype(float)
+    values = _values(frame, check.column, check.where, check.converged_only)
     if check.less:
-        column, where = check.less
-        values = (
-            values - _select(frame, column, where, check.converged_only)[column].mean()
-        ).dropna()
+        values -= _values(frame, *check.less, check.converged_only).mean()
     means = pd.Series([values.mean()])
     if check.every and len(values):
-        means = values.groupby([rows[check.every], rows["head"]]).mean()
+        means = values.groupby([frame[check.every], frame["head"]]).mean()
     return {
         "what": check.what,
         "mean": float(values.mean()),
         "least": float(values.min()),
         "most": float(values.max()),
-        "cells": len(values),
+        "cells": int(values.count()),
         "range": [check.low, check.high],
-        "holds": bool(means.between(check.low, check.high).all()),
+        "holds": None if means.isna().any() else bool(means.between(check.low, check.high).all()),
     }
 
 
-def _select(
+def _values(
     frame: pd.DataFrame, column: str, where: dict[str, Any], converged_only: bool
-) -> pd.DataFrame:
+) -> "pd.Series[float]":
+    """NaN for a cell that failed, or that does not count."""
     frame = frame.reindex(columns=list({*frame.columns, *where, column, "status"}))
-    chosen = frame[column].notna() & (
-        frame["status"].isin(["converged", "done"]) | (not converged_only)
-    )
     for key, value in where.items():
-        chosen &= (
-            frame[key].isna()
-            if value is None
-            else frame[key].isin(value if isinstance(value, list) else [value])
-        )
-    return frame[chosen]
+        wanted = value if isinstance(value, list) else [value]
+        frame = frame[frame[key].isna() if value is None else frame[key].isin(wanted)]
+    counts = frame["status"].isin(["converged", "done"]) | (not converged_only)
+    return frame[column].astype(float).where(counts)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fwh_mi.analysis.causal import collateral_floor
 from fwh_mi.analysis.estimators import own_rank
 from fwh_mi.analysis.study import Study
 from fwh_mi.geometry.angles import off_diagonal, overlap_matrix
@@ -57,6 +58,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         "own_dims": sum(own_rank(study.readings, name) for name in study.factors),
         "predicted": _predicted_dims(study),
         "vary_one_dims": _vary_one_dims(study),
+        "collateral_floor": measure.mean([collateral_floor(study.bench, n) for n in study.factors]),
         "chance": measure.chance_levels(study, writes),
         "reliability": measure.reliabilities(study, writes),
         "steering": measure.steering(study, probes),
@@ -81,9 +83,8 @@ def verdict(results: dict[str, Any]) -> str:
     misses = [
         f"{key} is {encode[key]:.2f}" for key, low in AT_LEAST.items() if not encode[key] >= low
     ]
-    misses += [
-        f"{key} is {encode[key]:.2f}" for key, high in AT_MOST.items() if abs(encode[key]) > high
-    ]
+    limits = AT_MOST | {"collateral": AT_MOST["collateral"] + results["collateral_floor"]}
+    misses += [f"{key} is {encode[key]:.2f}" for key in limits if abs(encode[key]) > limits[key]]
     swaps = f"patching it swaps {encode['swap']:.2f}"
     if misses:
         model = f"Not cleanly factored at this site and rank: {', '.join(misses)}."

@@ -19,7 +19,7 @@ class Codebook:
     """Scrambles with a Feistel network, so that no table of the vocabulary's size is needed."""
 
     def __init__(self, alphabets: Sequence[int], seed: int) -> None:
-        self.alphabets = list(alphabets)
+        self.alphabets, self.seed = list(alphabets), seed
         self.size = math.prod(alphabets)
         require(self.size < 2**62, f"{self.size:.2g} composite tokens do not fit in 64-bit ids")
         self.bos = self.size
@@ -44,12 +44,13 @@ class Codebook:
         return high * self._low + low
 
     def subtokens(self, ids: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape factor"]:
+        """On the CPU: MPS takes the remainders of large integers wrongly."""
         high, low = ids // self._low, ids % self._low
         for first, second in reversed(self._keys):
             low = (low - _hash(high, second)) % self._low
             high = (high - _hash(low, first)) % self._high
         ranks = (high * self._low + low)[..., None]
-        return ranks // self.place.to(ids.device) % self.radix.to(ids.device)
+        return ranks // self.place % self.radix
 
     @cached_property
     def ids_by_rank(self) -> Int[Tensor, " vocab"]:

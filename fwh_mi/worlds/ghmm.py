@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fwh_mi.errors import InputError, require, require_range
+from fwh_mi.errors import require, require_range
+from fwh_mi.geometry.subspace import as_float64
 from fwh_mi.settings import MAX_ALPHABET, MAX_STATES
 
 TOLERANCE = 1e-9
@@ -23,7 +24,9 @@ class GHMM:
 
     def __init__(self, operators: Any, start: Any = None, name: str = "factor") -> None:
         self.name = name
-        self.operators: Float[Tensor, "token state state"] = _numbers(operators, "operators")
+        self.operators: Float[Tensor, "token state state"] = as_float64(
+            operators, "operators"
+        ).clone()
         shape = list(self.operators.shape)
         require(
             len(shape) == 3 and shape[1] == shape[2],
@@ -37,7 +40,7 @@ class GHMM:
         ones = torch.ones(self.states, dtype=torch.float64)
         is_hmm = torch.allclose(step @ ones, ones, rtol=0, atol=TOLERANCE)
         self.unit: Float[Tensor, " state"] = ones if is_hmm else _fixed_vector(step)
-        start = _fixed_vector(step.T) if start is None else _numbers(start, "start")
+        start = _fixed_vector(step.T) if start is None else as_float64(start, "start").clone()
         require(start.shape == ones.shape, f"start must hold {self.states} numbers, one a state")
         require(abs(start @ self.unit) > TOLERANCE, "start has zero total probability")
         mass = start @ self.unit  # Left alone if it is 1, so that a stored start loads bit for bit.
@@ -130,15 +133,6 @@ def _checked(chances: Float[Tensor, "*shape"], name: str) -> Float[Tensor, "*sha
         f"the operators of {name!r} do not define a process: a token gets probability {lowest:.3g}",
     )
     return chances.clamp(min=0)
-
-
-def _numbers(values: Any, what: str) -> Float[Tensor, "..."]:
-    try:
-        numbers = torch.as_tensor(values, dtype=torch.float64).clone()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be a regular array of numbers ({error})") from error
-    require(numbers.isfinite().all(), f"{what} must be finite numbers")
-    return numbers
 
 
 def _fixed_vector(step: Float[Tensor, "state state"]) -> Float[Tensor, " state"]:

@@ -1,7 +1,7 @@
 """A world of independent factors: sampling, exact inference and vary-one designs."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fwh_mi.design import Design, Factor
-from fwh_mi.errors import require, require_range
+from fwh_mi.errors import require, require_range, require_type
 from fwh_mi.settings import MAX_FACTORS, MAX_JOINT_VOCABULARY, WorldSettings
 from fwh_mi.worlds.codes import Codebook
 from fwh_mi.worlds.ghmm import GHMM, bloch_walk, mess3, walk
@@ -39,6 +39,9 @@ class World:
     kind = "independent"
 
     def __init__(self, factors: Sequence[GHMM], seed: int = 0) -> None:
+        require_type(factors, Sequence, "a list of factors, or World.standard(n)")
+        for factor in factors:
+            require_type(factor, GHMM, "each factor as a GHMM")
         require_range("the number of factors", len(factors), 1, MAX_FACTORS)
         self.factors, self.seed = list(factors), seed
         self.variants = [[factor] for factor in factors]
@@ -130,6 +133,7 @@ class World:
             held_out=rows // members % 2 == 1,
             factors=factors,
             marginals=self.codes.marginals,
+            check=partial(self._require_model, length),
         )
 
     def spec(self) -> dict[str, Any]:
@@ -138,6 +142,16 @@ class World:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.names)}; {self.vocab_size:,} tokens)"
+
+    def _require_model(self, length: int, model: Any) -> None:
+        codes = getattr(getattr(model, "embed", None), "codes", self.codes)
+        require(
+            model.tokenizer is None
+            and (codes.alphabets, codes.seed) == (self.codes.alphabets, self.seed),
+            "this model reads another world's tokens; use run.world.vary_one()",
+        )
+        most = model.cfg.n_ctx - 1
+        require(length <= most + 1, f"this model's context is {most}; use vary_one(length={most})")
 
     def _vary(
         self, n: int, sets: int, members: int, length: int, generator: torch.Generator
