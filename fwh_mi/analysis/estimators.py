@@ -8,13 +8,21 @@ from torch import Tensor
 
 from fwh_mi.analysis.readings import Readings
 from fwh_mi.errors import require
+from fwh_mi.geometry.moments import dims
 
 Estimator = Callable[[Readings, str, int], Float[Tensor, "d_model k"]]
+MOST_OF_IT = 0.8
 
 
 def vary_one(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
     """The principal components of what changes when this factor alone does."""
     return readings.within(name).spectrum.directions[:, :rank]
+
+
+def vary_one_wide(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
+    """With more components if it takes more to hold most of that change, up to 3 times `rank`."""
+    needed = dims(readings.within(name).spectrum.variances, MOST_OF_IT)
+    return vary_one(readings, name, min(max(rank, needed), 3 * rank))
 
 
 def mean_difference(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
@@ -64,5 +72,9 @@ def _per_value(
     return torch.linalg.svd(vectors, full_matrices=False).U[:, :rank]
 
 
-ENCODE: dict[str, Estimator] = {"vary_one": vary_one, "mean_difference": mean_difference}
+ENCODE: dict[str, Estimator] = {
+    "vary_one": vary_one,
+    "vary_one_wide": vary_one_wide,
+    "mean_difference": mean_difference,
+}
 DECODE: dict[str, Estimator] = {"ols": ols, "ridge": ridge, "pattern": pattern}

@@ -23,7 +23,6 @@ from fwh_mi.hooks.reading import require_sites
 from fwh_mi.hooks.replay import Prefixes, blocks_before, read_sites
 
 RIDGE_PATH = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-CARRIES = 0.9  # Of mean_difference's R², for vary_one to be the default.
 
 
 class Study:
@@ -79,14 +78,14 @@ class Study:
         return Bench(self.model, self.design, blocks_before(self.site), self.pairs, self.seed)
 
     def encode(self, estimator: str | None = None, rank: int | None = None) -> dict[str, Subspace]:
-        """Where the model writes each factor: by vary_one, mean_difference or patching.
+        """Where the model writes each factor: by vary_one(_wide), mean_difference or patching.
 
         The default is mean_difference for pairs with a consistent direction. Otherwise it is
-        vary_one, unless at this rank that misses a factor which mean_difference finds.
+        vary_one; in a world, widened for a factor that spreads beyond its own dimension.
         """
         known = estimators.ENCODE | {"patching": self._patching}
         require(estimator in (None, *known), f"an encode estimator is one of {', '.join(known)}")
-        chosen = dict.fromkeys(self.factors, estimator) if estimator else self._defaults(rank)
+        chosen = {name: estimator or self._default(name, rank) for name in self.factors}
         return {name: self._fit(name, how, known[how], rank) for name, how in chosen.items()}
 
     def decode(
@@ -267,26 +266,15 @@ class Study:
     def _patching(self, readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
         return patching.patching(readings, self.bench.outputs, name, rank, self.seed)
 
-    def _defaults(self, rank: int | None) -> dict[str, str]:
-        readings = self.readings
-
-        def fitted_r2(name: str, how: str) -> float:
-            inside = readings.moments(name)[0].inside(
-                self._fit(name, how, estimators.ENCODE[how], rank).basis
-            )
-            return inside.r2(inside.probe())
-
-        able = [
-            n
-            for n in self.factors
-            if readings.directed[n] and (rank or 0) <= estimators.own_rank(readings, n)
-        ]
-        wanted = any(
-            self.design.factors[n].sides
-            or fitted_r2(n, "vary_one") < CARRIES * fitted_r2(n, "mean_difference")
-            for n in able
+    def _default(self, name: str, rank: int | None) -> str:
+        readings, own = self.readings, partial(estimators.own_rank, self.readings)
+        if self.design.factors[name].sides:
+            usable = readings.directed[name] and (rank or 0) <= own(name)
+            return "mean_difference" if usable else "vary_one"
+        widened = rank is None and any(
+            estimators.vary_one_wide(readings, n, own(n)).shape[1] > own(n) for n in self.factors
         )
-        return {n: "mean_difference" if wanted and n in able else "vary_one" for n in self.factors}
+        return "vary_one_wide" if widened else "vary_one"
 
 
 def _require_match(model: Any, design: Design) -> None:

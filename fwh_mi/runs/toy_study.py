@@ -40,8 +40,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
     design = run.world.vary_one(length=run.settings.context, seed=seed)
     study, control = (Study(m, design, site=site, seed=seed) for m in (run.model, run.untrained()))
     writes = study.encode(rank=rank)
-    default = str(next(iter(writes.values())).origin.estimator)
-    trained = _measure(study, rank, default, thorough)
+    trained = _measure(study, rank, writes, thorough)
     probes = {"encode": writes} | {name: study.decode(name) for name in ("ols", "ridge")}
     results = {
         "status": "converged" if converged else "NOT CONVERGED",
@@ -53,7 +52,6 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         "settings": asdict(run.settings),
         "training": asdict(run.training),
         "site": study.site,
-        "encode": default,
         **trained,
         "own_dims": sum(own_rank(study.readings, name) for name in study.factors),
         "predicted": _predicted_dims(study),
@@ -63,7 +61,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         "reliability": measure.reliabilities(study, writes),
         "steering": measure.steering(study, probes),
         "ridge_path": measure.records(study.ridge_path()) if thorough else [],
-        "untrained": _measure(control, rank, default, thorough=False),
+        "untrained": _measure(control, rank, writes, thorough=False),
     }
     results["verdict"] = verdict(results) if converged else None
     beliefs = {}
@@ -101,13 +99,19 @@ def verdict(results: dict[str, Any]) -> str:
     return f"{model} The ols probe decodes at R² {probe['r2']:.2f} {cost}."
 
 
-def _measure(study: Study, rank: int | None, default: str, thorough: bool) -> dict[str, Any]:
+def _measure(
+    study: Study, rank: int | None, writes: dict[str, Subspace], thorough: bool
+) -> dict[str, Any]:
+    default = str(next(iter(writes.values())).origin.estimator)
     smallest = min(own_rank(study.readings, name) for name in study.factors)
     regression_rank = rank if rank and rank <= smallest else None  # It has no more to give.
     tried = {
         "vary_one": study.encode("vary_one", rank),
         "mean_difference": study.encode("mean_difference", regression_rank),
     }
+    # At the trained model's ranks, so that the untrained control compares with it.
+    at = {k: study.encode("vary_one", k) for k in {subspace.rank for subspace in writes.values()}}
+    tried[default] = {name: at[subspace.rank][name] for name, subspace in writes.items()}
     if thorough:
         tried["patching"] = study.encode("patching", rank)
     for name in ("ols", "ridge", "pattern")[: 2 + thorough]:
@@ -115,6 +119,7 @@ def _measure(study: Study, rank: int | None, default: str, thorough: bool) -> di
     ranks = range(1, min(6, study.model.cfg.d_model) + 1)
     by_rank = [overlap_matrix(list(study.encode("vary_one", k).values())) for k in ranks]
     return {
+        "encode": default,
         "dims": {str(share): study.dims(share) for share in SHARES},
         "cumulative_variance": cumulative_variance(study.variances).tolist(),
         "r2": study.r2(),
