@@ -11,7 +11,7 @@ from fwh_mi.errors import require
 from fwh_mi.geometry.moments import dims
 
 Estimator = Callable[[Readings, str, int], Float[Tensor, "d_model k"]]
-MOST_OF_IT = 0.8
+OF_VARIANCE, OF_EXPLAINED, WIDEST = 0.8, 0.9, 3  # The last is a multiple of the rank.
 
 
 def vary_one(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
@@ -20,9 +20,12 @@ def vary_one(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model
 
 
 def vary_one_wide(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
-    """With more components if it takes more to hold most of that change, up to 3 times `rank`."""
-    needed = dims(readings.within(name).spectrum.variances, MOST_OF_IT)
-    return vary_one(readings, name, min(max(rank, needed), 3 * rank))
+    """With enough components for most of that change and of the factor's own part in it."""
+    within = readings.within(name)
+    variances, directions = within.spectrum
+    explained = ((directions.T @ within.xy) * (within.slope() @ directions).T).sum(1)
+    needed = max(dims(variances, OF_VARIANCE), dims(explained, OF_EXPLAINED))
+    return vary_one(readings, name, min(max(rank, needed), WIDEST * rank))
 
 
 def mean_difference(readings: Readings, name: str, rank: int) -> Float[Tensor, "d_model k"]:
