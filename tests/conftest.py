@@ -4,8 +4,12 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from jaxtyping import install_import_hook
 
-import fwh_mi as fwh
+# Every call's annotations, shapes included, are checked as the tests run.
+install_import_hook("fwh_mi", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
+
+import fwh_mi as fwh  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None)
 hypothesis.settings.load_profile("seeded")

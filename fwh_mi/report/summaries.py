@@ -45,7 +45,8 @@ def toy_summary(results: dict[str, Any]) -> Summary:
     if (floor := results["collateral_floor"]) > 0.001:
         facts.append(f"The factors are coupled, so a perfect patch has collateral {floor:.3f}.")
     encode, count = results["encode"], len(world["factors"])
-    estimators = results["estimators"] | {"untrained": untrained["estimators"][encode]}
+    control = untrained["estimators"][encode] | {"overlap_with_encode": None}
+    estimators = results["estimators"] | {"untrained": control}
     warning = None
     if not training["converged"]:
         warning = (
