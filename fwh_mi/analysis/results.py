@@ -3,7 +3,7 @@
 import base64
 import html
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -25,7 +25,7 @@ class Table:
     def to_frame(self) -> pd.DataFrame:
         return self.frame.copy()
 
-    def __getitem__(self, column: str) -> "pd.Series[Any]":
+    def __getitem__(self, column: str) -> pd.Series:
         return self.frame[column]
 
     def shown(self) -> pd.DataFrame:

@@ -156,7 +156,7 @@ def _judge(frame: pd.DataFrame, check: Check) -> dict[str, Any]:
 
 def _values(
     frame: pd.DataFrame, column: str, where: dict[str, Any], converged_only: bool
-) -> "pd.Series[float]":
+) -> pd.Series:
     """NaN for a cell that failed, or that does not count."""
     frame = frame.reindex(columns=list({*frame.columns, *where, column, "status"}))
     for key, value in where.items():
