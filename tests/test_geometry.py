@@ -54,7 +54,7 @@ def test_pooled_moments_give_scikit_learns_ridge(seed, cut, penalty):
     )
     np.testing.assert_allclose(probe.weight.T, oracle.coef_, atol=1e-9)
     x, y = normal(seed + 2, 20, 5) + 100, normal(seed + 3, 20, 2)
-    expected = r2_score(y, oracle.predict(x.numpy()), multioutput="variance_weighted")
+    expected = r2_score(y.numpy(), oracle.predict(x.numpy()), multioutput="variance_weighted")
     assert Moments.of(x, y).r2(probe) == pytest.approx(expected)
 
 
