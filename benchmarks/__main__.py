@@ -17,7 +17,6 @@ JOBS = {
     "commands": commands.whole,
     "sizes": sizes.calls,
     "generation": generation.steering,
-    "peer-tuning": toys.peer_tuning,
 }
 
 if __name__ == "__main__":

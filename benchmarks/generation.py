@@ -23,7 +23,7 @@ from fwh_mi.hooks import applied, steer
 from fwh_mi.language.frames import BE, frames
 from fwh_mi.language.lexicon import VERBS
 
-NEW_TOKENS, STRENGTHS = 6, (1, 2)
+NEW_TOKENS = 6
 PRESENT = "is are has have does do can will says say goes go gets get comes come looks look"
 PAST = "was were had did could would said went got came ran made told gave began fell stood sat"
 PAST_OF = dict.fromkeys([*PRESENT.split(), *(f for v in VERBS for f in v[:2])], 0)
@@ -51,26 +51,24 @@ def steering() -> Rows:
     noise = torch.randn(model.cfg.d_model, generator=torch.Generator().manual_seed(0))
     length = float(writes["tense"].units.gain)
 
-    def ours(subspace: fwh.Subspace, by: float, hold: Any = ()) -> Steering:
-        return lambda sign: applied(model, steer(subspace, sign * by, hold=hold))
+    def ours(subspace: fwh.Subspace, hold: Any = ()) -> Steering:
+        return lambda sign: applied(model, steer(subspace, sign, hold=hold))
 
-    methods: dict[str, Steering] = {"no steering": lambda sign: nullcontext()}
-    for n in STRENGTHS:
-        methods |= {
-            f"`steer(tense, {n})`": ours(writes["tense"], n),
-            f"`steer(tense, {n}, hold=number)`": ours(writes["tense"], n, writes["number"]),
-            f"steering-vectors, multiplier {n}": lambda s, n=n: vector.apply(
-                plain, multiplier=s * n
-            ),
-            f"ridge probe, as long as {n}": ours(fwh.Subspace(probe.basis * length, SITE), n),
-            f"random, as long as {n}": ours(fwh.Subspace(noise / noise.norm() * length, SITE), n),
-        }
+    methods: dict[str, Steering] = {
+        "no steering": lambda sign: nullcontext(),
+        "`steer(tense)`": ours(writes["tense"]),
+        "`steer(tense, hold=number)`": ours(writes["tense"], writes["number"]),
+        "steering-vectors": lambda sign: vector.apply(plain, multiplier=sign),
+        "ridge probe, same length": ours(fwh.Subspace(probe.basis * length, SITE)),
+        "random, same length": ours(fwh.Subspace(noise / noise.norm() * length, SITE)),
+        "`steer(number)`, as a control": ours(writes["number"]),
+    }
     generate = partial(model.generate, max_new_tokens=NEW_TOKENS, do_sample=False, verbose=False)
     theirs = partial(plain.generate, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
-    yield [f"{len(prompts)} prompts", "to past", "to present", "number agreement"]
+    yield [f"{len(prompts)} prompts", "to past", "to present", "number right", "its probability"]
     for name, method in methods.items():
         run = (theirs, lambda t: plain(t).logits) if "vectors" in name else (generate, model)
-        yield [name, *(f"{rate:.0%}" for rate in _rates(model, prompts, method, *run))]
+        yield [name, *(f"{rate:.1%}" for rate in _rates(model, prompts, method, *run))]
 
 
 def _prompts(model: Any) -> list[Prompt]:
@@ -97,17 +95,17 @@ def _rates(
     generate: Callable[[Int[Tensor, "batch pos"]], Tensor],
     forward: Callable[[Int[Tensor, "batch pos"]], Tensor],
 ) -> list[float]:
-    """Each prompt is steered to its other tense. Agreement is is/was against are/were."""
+    """Each prompt is steered to its other tense. Number is is/was against are/were."""
     be = torch.tensor([[model.to_single_token(f" {word}") for word in row] for row in BE])
     turned: tuple[list[bool], list[bool]] = ([], [])
-    agrees = []
+    right = []
     for (past, length), batch in groupby(prompts, _batch_of):
         _, plurals, rows = zip(*batch, strict=True)
         with method(1 - 2 * past):
             logits, written = forward(torch.tensor(rows))[:, -1], generate(torch.tensor(rows))
-        agrees += (logits[:, be].logsumexp(-1).argmax(-1) == torch.tensor(plurals)).tolist()
+        right += logits[:, be].logsumexp(-1).softmax(-1)[range(len(rows)), plurals].tolist()
         turned[past].extend(_is_past(t) == 1 - past for t in model.to_string(written[:, length:]))
-    return [float(np.mean(flags)) for flags in (*turned, agrees)]
+    return [float(np.mean(flags)) for flags in (*turned, np.array(right) > 0.5, right)]
 
 
 def _is_past(text: str) -> int | None:

@@ -21,10 +21,12 @@ from fwh_mi.models.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer,
 from fwh_mi.settings import Training
 
 LEVELS = (0.5, 0.9)
-PAPER_RATE, PAPER_CAP = 5e-4, 360
-# The best that `peer_tuning` finds.
-PAPER_BATCH, TUNED_BATCH, TUNED_RATE = 256, 256, 3e-3
-HORIZONS = (20, 40, 80, 160)  # Seconds. A decaying schedule is at its best only at its end.
+PAPER_RATE = 5e-4
+# Each try is (batch, rate, cap in seconds, whether the rate decays). A peer's best try counts.
+PEERS = {
+    "the paper's recipe": [(batch, PAPER_RATE, 300, False) for batch in (64, 256, 1024)],
+    "that recipe, tuned": [(b, rate, 100, True) for b in (64, 256) for rate in (1e-3, 3e-3)],
+}
 ROUNDS = 6
 
 Curve = list[tuple[float, float]]  # Seconds, and the gap closed by then.
@@ -33,30 +35,20 @@ Curve = list[tuple[float, float]]  # Seconds, and the gap closed by then.
 def convergence() -> Rows:
     """Both sides are scored by one meter. Only ours is charged for the scoring."""
     ours = apart(our_training)
-    paper = [apart(stock_training, PAPER_BATCH, PAPER_RATE, PAPER_CAP, False)]
-    tuned = [apart(stock_training, TUNED_BATCH, TUNED_RATE, cap, True) for cap in HORIZONS]
-    for peer, runs in (("the paper's recipe", paper), ("that recipe, tuned", tuned)):
+    for peer, tries in PEERS.items():
+        runs = {settings: apart(stock_training, *settings) for settings in tries}
         for level in LEVELS:
-            seconds = min(_reached(run.value, level) for run in runs)
-            spent, gap = runs[-1].value[-1]
-            capped = math.isinf(seconds)
+            (batch, rate, cap, _), best = min(
+                runs.items(), key=lambda run: (_reached(run[1].value, level), -run[1].value[-1][1])
+            )
+            seconds = _reached(best.value, level)
             yield versus(
                 f"Close {level:.0%} of the gap, 5 joint",
-                peer + f" ({gap:.0%} when stopped)" * capped,
+                f"{peer} (batch {batch}, rate {rate:g}; {best.value[-1][1]:.0%} at its cap)",
                 ours._replace(seconds=_reached(ours.value, level)),
-                runs[-1]._replace(seconds=min(seconds, spent)),
-                capped,
+                best._replace(seconds=min(seconds, cap)),
+                capped=math.isinf(seconds),
             )
-
-
-def peer_tuning() -> Rows:
-    """The gap that the stock recipe closes in 40 s, by rate and batch size."""
-    batches = (64, 256, 1024)
-    yield ["rate", *(f"batch {batch}" for batch in batches)]
-    for rate in (PAPER_RATE, 1e-3, 3e-3, 1e-2):
-        decays = rate != PAPER_RATE
-        runs = [apart(stock_training, batch, rate, 40, decays) for batch in batches]
-        yield [f"{rate:g}" + ", decaying" * decays, *(f"{run.value[-1][1]:.0%}" for run in runs)]
 
 
 def our_training() -> Job:

@@ -165,7 +165,7 @@ def scoreboard_grid(board: list[dict[str, Any]]) -> Grid:
 def _brief(value: Any) -> str:
     if isinstance(value, str):
         return value
-    return "n/a" if pd.isna(value) else f"{round(value, 4):z.3g}"
+    return "n/a" if pd.isna(value) else f"{float(f'{round(value, 4):.3g}'):zg}"
 
 
 def _figure(sweep: str, rows: pd.DataFrame, varied: list[str]) -> Section:
