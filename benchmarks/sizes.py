@@ -21,11 +21,10 @@ PAIRS = {"1,000 pairs": (1000, 4), "10,000 pairs": (10_000, 4), "24 pairs, 300 w
 
 
 def calls() -> Rows:
-    yield ["input", f"{ROUND} steps", "design", "Study", *CALLS, "peak MB"]
+    yield ["input", f"{ROUND} steps", "design", "Study", *CALLS, "MB: Study", "MB: later"]
     for prepare, inputs in ((toy, TOYS), (pairs, PAIRS)):
         for name, arguments in inputs.items():
-            run = apart(prepare, *arguments)
-            yield [name, *run.value, f"{run.peak / 1e6:,.0f}"]
+            yield [name, *apart(prepare, *arguments).value]
 
 
 def toy(factors: int, changes: dict[str, Any]) -> Job:
@@ -46,4 +45,5 @@ def _study(model: Any, make_design: Callable[[], fwh.Design], layer: int | None)
     design = timed(make_design)
     study = timed(lambda: fwh.Study(model, design.value, layer))
     runs = [design, study, *(timed(getattr(study.value, call)) for call in CALLS)]
-    return [f"{run.seconds:.1f}" for run in runs]
+    peaks = study.peak, max(run.peak for run in runs[2:])
+    return [*(f"{run.seconds:.1f}" for run in runs), *(f"{peak / 1e6:,.0f}" for peak in peaks)]

@@ -1,10 +1,12 @@
 """Time and peak memory of one job, in a process of its own."""
 
+import ctypes
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from multiprocessing import get_context
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ class Timing(NamedTuple):
 
 
 def timed(job: Job) -> Timing:
+    with suppress(OSError, AttributeError, TypeError):  # Freed memory would hide the job's own.
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 

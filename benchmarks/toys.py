@@ -87,7 +87,7 @@ def stock_training(batch: int, rate: float, seconds: float, decays: bool) -> Job
 def throughput() -> Rows:
     dtype = training_dtype("cpu")
     square = torch.randn(2048, 2048, dtype=dtype)
-    matmul_rate = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
+    matmul_rate = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=100))
     for factors, head in ((5, "joint"), (8, "joint"), (16, "factored")):
         world, settings = fwh.World.standard(factors), Training()
         _check_gradients(world)

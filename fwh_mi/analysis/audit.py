@@ -97,11 +97,14 @@ def _reading_terms(
     y = values[rows].double()
     predicted = (readings.x @ probe.weight.float())[rows] + probe.bias
     total = (y - y.mean((0, 1))).square().sum((1, 2))
-    changes = readings.deviations(name, sets)[0].unflatten(0, (len(sets), -1))
-    inside = (changes @ subspace.basis.detach()).square().sum((1, 2))
+    sizes = [
+        torch.stack([(x @ subspace.basis.detach()).square().sum(1), x.square().sum(1)])
+        for x, _ in readings.deviations(name, sets)
+    ]
+    inside, whole = torch.cat(sizes, 1).view(2, len(sets), -1).sum(2)
     return {
         "r2": (total - (y - predicted).square().sum((1, 2)), total, design.groups[rows]),
-        "variance": (inside, changes.square().sum((1, 2)), design.groups[sets[:, 0]]),
+        "variance": (inside, whole, design.groups[sets[:, 0]]),
     }
 
 

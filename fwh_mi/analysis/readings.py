@@ -1,7 +1,9 @@
 """A design's activations at one site, with the moments and probes that all else starts from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import starmap
 from operator import add
 from typing import Any
 
@@ -78,18 +80,17 @@ class Readings:
 
     def deviations(
         self, name: str, sets: Int[Tensor, "set member"]
-    ) -> tuple[Float[Tensor, "n d_model"], Float[Tensor, "n value"]]:
-        """Activations and values, less their mean over each set at each position."""
-        x, y = self.x[sets].double(), self.design.factors[name].values[sets].double()
-        return (x - x.mean(1, True)).flatten(0, 2), (y - y.mean(1, True)).flatten(0, 2)
+    ) -> Iterator[tuple[Float[Tensor, "_n d_model"], Float[Tensor, "_n value"]]]:
+        """Activations and values, less their mean over each set at each position, in chunks."""
+        for chunk in sets.split(max(1, CHUNK // (sets.shape[1] * self.x.shape[1]))):
+            x, y = self.x[chunk].double(), self.design.factors[name].values[chunk].double()
+            yield (x - x.mean(1, True)).flatten(0, 2), (y - y.mean(1, True)).flatten(0, 2)
 
     def within(self, name: str, held_out: bool = False) -> Moments:
         """Moments of what changes when this factor alone does."""
         if (name, held_out) not in self._within:
-            sets = self.design.sets(name, held_out)
-            chunks = sets.split(max(1, CHUNK // (sets.shape[1] * self.x.shape[1])))
-            pieces = (Moments.of(*self.deviations(name, chunk)) for chunk in chunks)
-            self._within[name, held_out] = reduce(add, pieces)
+            chunks = self.deviations(name, self.design.sets(name, held_out))
+            self._within[name, held_out] = reduce(add, starmap(Moments.of, chunks))
         return self._within[name, held_out]
 
     @cached_property

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _number(value: float) -> str:
-    return f"{value:.2g}" if 1e-6 < abs(value) < 5e-4 else f"{value:z.3f}"
+_number = "{:z.3f}".format
 
 
 @dataclass(frozen=True, repr=False, eq=False)

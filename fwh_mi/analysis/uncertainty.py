@@ -88,7 +88,8 @@ def _refitted(
     """mean_difference or vary_one, once for each weighting of the groups."""
     name, rank = str(subspace.origin.factor), subspace.rank
     sets = readings.design.sets(name, held_out=False)
-    x, y = (part.float() for part in readings.deviations(name, sets))
+    chunks = ((x.float(), y.float()) for x, y in readings.deviations(name, sets))
+    x, y = map(torch.cat, zip(*chunks, strict=True))
     weights = weights[:, readings.design.groups[sets[:, 0]]].repeat_interleave(
         len(x) // len(sets), 1
     )
