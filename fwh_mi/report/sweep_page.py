@@ -16,7 +16,7 @@ from fwh_mi.report.terminal import Grid, Summary
 
 SPREAD = (
     " Lines join means over seeds, and bars span the seeds. A hollow marker is a model that did "
-    "not converge."
+    "not converge. The untrained control takes the ranks of the default encode subspaces."
 )
 SOURCES = {
     "encode": "encode (default)",
@@ -59,8 +59,9 @@ USUAL = ("Dims at 95%", "Overlap between factors", "Swap")
 SIX = (*USUAL, "Max cosine", "E1", "E4 off-diagonal")
 PLANS = {
     "factors": Plan("factors", "head", SIX, "The two heads are two lines that share 8 factors."),
-    "width": Plan(
-        "d_model", "factors", SIX, "Eight factors have a factored head, and fewer a joint one."
+    "width": Plan("d_model", None, SIX, "Eight factors, with a factored head."),
+    "width, joint": Plan(
+        "d_model", "factors", ("Dims", "Cosine of ols with encode", "Swap"), "A joint head."
     ),
     "joint": Plan(
         "targets",
@@ -108,7 +109,8 @@ def write_sweep_report(folder: Path, name: str, results: dict[str, Any]) -> Summ
                 "it holds. A claim is reproduced if all of its checks hold, and partly if some do.",
             )
         )
-    for sweep, rows in frame.groupby("sweep", sort=False):
+    apart = (frame["sweep"] == "width") & (frame.get("head") == "joint")
+    for sweep, rows in frame.groupby(frame["sweep"].mask(apart, "width, joint"), sort=False):
         if "dims" in rows and rows["dims"].notna().any():
             varied = (
                 [key for key in results["varied"] if rows[key].nunique() > 1]
@@ -202,7 +204,7 @@ def _figure(sweep: str, rows: pd.DataFrame, varied: list[str]) -> Section:
         else:
             axes.margins(x=0.3)
         if "Dims" in title:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.legend(fontsize=6.5, edgecolor="none", framealpha=0.7)
     if plan.series:
         handles = [
