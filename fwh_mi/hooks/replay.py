@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from fwh_mi.errors import require
 from fwh_mi.hooks import fused
 from fwh_mi.hooks.positions import Hook
 from fwh_mi.hooks.reading import activations
 
-BATCH_TOKENS = 4096
+BATCH_TOKENS, SIZE_STEP = 4096, 128
 
 
 def blocks_before(site: str) -> int:
@@ -131,6 +131,8 @@ def _stream(
     """The residual stream of each distinct prefix at each depth, and the last block's q, k, v."""
     device = next(model.parameters()).device
     node, place = prefixes.node.to(device), prefixes.place.to(device)
+    # oneDNN keeps a kernel for each shape that it meets, so many sizes would eat memory.
+    place = pad(place, (0, -len(place) % SIZE_STEP))
     positions, latest = place % tokens.shape[1], torch.empty(0)
 
     def attend(qkv: Tensor) -> Tensor:
