@@ -267,14 +267,17 @@ class Study:
         return patching.patching(readings, self.bench.outputs, name, rank, self.seed)
 
     def _default(self, name: str, rank: int | None) -> str:
-        readings, own = self.readings, partial(estimators.own_rank, self.readings)
+        readings = self.readings
         if self.design.factors[name].sides:
-            usable = readings.directed[name] and (rank or 0) <= own(name)
+            usable = readings.directed[name] and (rank or 0) <= estimators.own_rank(readings, name)
             return "mean_difference" if usable else "vary_one"
-        widened = rank is None and any(
-            estimators.vary_one_wide(readings, n, own(n)).shape[1] > own(n) for n in self.factors
-        )
-        return "vary_one_wide" if widened else "vary_one"
+        return "vary_one_wide" if rank is None and self._needs_widening else "vary_one"
+
+    @cached_property
+    def _needs_widening(self) -> bool:
+        readings = self.readings
+        own = {name: estimators.own_rank(readings, name) for name in self.factors}
+        return any(estimators.vary_one_wide(readings, n, k).shape[1] > k for n, k in own.items())
 
 
 def _require_match(model: Any, design: Design) -> None:
