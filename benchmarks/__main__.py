@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks import commands, generation, language, sizes, toys
+from benchmarks import audit, backends, commands, generation, language, sizes, toys
 
 JOBS = {
     "convergence": toys.convergence,
@@ -13,9 +13,15 @@ JOBS = {
     "vary-one": toys.vary_one,
     "directions": language.directions,
     "matrices": language.matrices,
+    "agreement": backends.agreement,
+    "reading": backends.reading,
+    "fused": backends.fused_blocks,
     "start-up": commands.start_up,
     "commands": commands.whole,
     "sizes": sizes.calls,
+    "false-passes": audit.false_passes,
+    "true-passes": audit.true_passes,
+    "pairs-needed": audit.pairs_needed,
     "generation": generation.steering,
 }
 

@@ -19,9 +19,9 @@ from torch import Tensor
 import fwh_mi as fwh
 from benchmarks.language import LAYER, SITE, hugging_face, texts_of
 from benchmarks.timing import Rows
+from fwh_mi.data.grammar import BE, frames
+from fwh_mi.data.lexicon import VERBS
 from fwh_mi.hooks import applied, steer
-from fwh_mi.language.frames import BE, frames
-from fwh_mi.language.lexicon import VERBS
 
 NEW_TOKENS = 6
 PRESENT = "is are has have does do can will says say goes go gets get comes come looks look"

@@ -14,8 +14,8 @@ from torch import Tensor
 
 import fwh_mi as fwh
 from benchmarks.timing import Job, Rows, apart, timed, versus
-from fwh_mi.analysis.trials import draw_pairs
-from fwh_mi.language.lexicon import NOUNS
+from fwh_mi.data.lexicon import NOUNS
+from fwh_mi.scores.bench import draw_pairs
 
 LAYER, SITE = 9, "blocks.9.hook_resid_post"
 BATCHES = (16, 48, 144)

@@ -6,8 +6,8 @@ from typing import Any
 import fwh_mi as fwh
 from benchmarks.language import LAYER, random_pairs
 from benchmarks.timing import Job, Rows, apart, timed
-from fwh_mi.models.trainer import ROUND, Trainer
 from fwh_mi.settings import Training
+from fwh_mi.toys.trainer import ROUND, Trainer
 
 CALLS = ("encode", "decode", "e1", "e4", "swap", "audit", "steering", "ridge_path")
 TOYS = {

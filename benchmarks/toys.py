@@ -13,12 +13,12 @@ from torch.nn.functional import cross_entropy
 
 import fwh_mi as fwh
 from benchmarks.timing import Job, Rows, apart, versus
-from fwh_mi.models.build import build_model
-from fwh_mi.models.devices import training_dtype
-from fwh_mi.models.gap import GapMeter
-from fwh_mi.models.gradient import backpropagate, make_batch
-from fwh_mi.models.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer, stream
+from fwh_mi.backends.devices import training_dtype
 from fwh_mi.settings import Training
+from fwh_mi.toys.build import build_model
+from fwh_mi.toys.gap import GapMeter
+from fwh_mi.toys.gradient import backpropagate, make_batch
+from fwh_mi.toys.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer, stream
 
 LEVELS = (0.5, 0.9)
 PAPER_RATE = 5e-4

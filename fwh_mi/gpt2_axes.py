@@ -4,10 +4,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from fwh_mi import cli, storage
+from fwh_mi.data.pairs import pairs_design, split_pairs
 from fwh_mi.errors import require, require_range
-from fwh_mi.language.pairs import pairs_design, split_pairs
 from fwh_mi.settings import METHOD
 
 
@@ -20,13 +21,21 @@ class Flags:
     adds every other layer to that."""
     model: str = "gpt2"
     """A TransformerLens name, a Hugging Face id or a local folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the model on the hub."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The precision of the model. Half precision needs half the memory, and blurs small effects."""
     pairs: list[Path] = field(default_factory=list)
     """A CSV, TSV, JSON, JSON Lines or xlsx file of pairs, in place of the built-in grammar."""
     columns: str = ""
     """Your own column names, as in a=before,b=after,group=item."""
     orient: str | None = None
-    """A two-valued column that describes side a, as in case or case=singular. Pairs are turned
+    """A column that describes side a, as in case, case=singular or case=one,two. Pairs are turned
     so that all agree."""
+    skip_bad_rows: bool = False
+    """Leave out the rows that would be refused, and list them in the report."""
+    sign_free: bool = False
+    """Also fit each axis's main line of difference, which ignores the labels."""
     patching: bool = False
     """Also fit each axis by activation patching, which takes longer."""
     out: Path | None = None
@@ -36,7 +45,7 @@ class Flags:
     seed: int = 0
     """Seeds the frames, the split and the resampling."""
     device: str = "auto"
-    """cpu, cuda or mps. auto takes an accelerator if there is one."""
+    """cpu, cuda or mps. auto takes a CUDA GPU if there is one."""
 
 
 def command(flags: Flags) -> int:
@@ -45,12 +54,18 @@ def command(flags: Flags) -> int:
     require(known, f"layer is {flags.layer}; give a number from 0, or all")
     require_range("seed", flags.seed, 0, 2**31)
     require(
-        flags.pairs or not (flags.columns or flags.orient), "--columns and --orient need --pairs"
+        flags.pairs or not (flags.columns or flags.orient or flags.skip_bad_rows),
+        "--columns, --orient and --skip-bad-rows need --pairs",
     )
     split = (
-        split_pairs(flags.pairs, flags.columns, flags.orient, flags.seed) if flags.pairs else None
+        split_pairs(flags.pairs, flags.columns, flags.orient, flags.seed, flags.skip_bad_rows)
+        if flags.pairs
+        else None
     )
-    settings = {key: getattr(flags, key) for key in ("model", "layer", "patching", "seed")}
+    settings = {
+        key: getattr(flags, key)
+        for key in ("model", "revision", "dtype", "layer", "patching", "sign_free", "seed")
+    }
     config = METHOD | {
         "study": settings,
         "pairs": split and split.fingerprint(),
@@ -59,30 +74,33 @@ def command(flags: Flags) -> int:
     out = flags.out or Path("runs", f"axes-{storage.fingerprint(config)[:6]}")
     storage.require_writable(out)
 
-    from fwh_mi.models.pretrained import count_layers, load_model
+    from fwh_mi.backends.loading import count_layers, load_model
+    from fwh_mi.backends.registry import reader_of
     from fwh_mi.report.axes_page import write_axes_report
     from fwh_mi.report.summaries import axes_summary
     from fwh_mi.report.terminal import show, working
     from fwh_mi.runs import folder
     from fwh_mi.runs.axes_study import study_axes
 
-    require_range("layer", layer or 0, 0, count_layers(flags.model) - 1)
+    require_range("layer", layer or 0, 0, count_layers(flags.model, flags.revision) - 1)
     with (
         folder.run_folder(out, config, flags.overwrite) as work,
         working(f"Studying {flags.model}"),
     ):
-        if (results := folder.finished_results(work)) is None:
-            model = load_model(flags.model, flags.device)
-            design = pairs_design(split, model) if split else None
-            results, subspaces, by_layer = study_axes(
-                model, design, layer, flags.layer == "all", flags.patching, flags.seed
+        if not work.finished:
+            model = load_model(
+                flags.model, flags.device, dtype=flags.dtype, revision=flags.revision
             )
-            folder.save_subspaces(work / "subspaces", subspaces)
-            for n, found in by_layer.items():
-                folder.save_subspaces(work / "subspaces" / f"layer-{n}", found)
-            write_axes_report(work, results)
-            storage.write_json(work / folder.RESULTS, "results", results)
-    show(axes_summary(results), out / "report.html")
+            design = pairs_design(split, reader_of(model)) if split else None
+            extras = [name for name in ("patching", "sign_free") if getattr(flags, name)]
+            results, subspaces = study_axes(
+                model, design, layer, flags.layer == "all", extras, flags.seed
+            )
+            for name, found in subspaces.items():
+                folder.save_subspaces(work.reports / "subspaces" / name, found)
+            write_axes_report(work.reports, results)
+            storage.write_json(work.reports / storage.RESULTS, "results", results)
+    show(axes_summary(storage.read_json(out / storage.RESULTS, "results")), out / storage.REPORT)
     return 0
 
 

@@ -1,14 +1,15 @@
 """Settings and their limits. Nothing here imports torch, so a bad flag is refused at once."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from fwh_mi.errors import require, require_memory, require_range
+from fwh_mi.errors import InputError, first_problem, require, require_memory, require_range
 
-# Part of each run's and cell's key. Raise it with any change to the recipe or to a score.
-METHOD = {"method": 1}
+# Part of each run's and cell's key. A test fails if results change and this does not.
+METHOD = {"method": 2}
 MAX_FACTORS = 38  # One more overflows 64-bit composite ids.
 MAX_ALPHABET = 1024
 MAX_STATES = 256
@@ -17,6 +18,19 @@ MAX_COUPLED_SIZE = 12_000
 MAX_CONTEXT = 1024
 MAX_WIDTH = 4096
 DEFAULT_JOINT_VOCABULARY = 11_664  # The standard world at 8 factors.
+Settings = TypeVar("Settings")
+
+
+def validated(kind: type[Settings], values: Mapping[str, object]) -> Settings:
+    """From a user's values. Keys that `kind` lacks are ignored."""
+    from pydantic import TypeAdapter, ValidationError
+
+    for key, value in values.items():  # pydantic would take true for 1.
+        require(not isinstance(value, bool), f"{key} cannot be {str(value).lower()}")
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        raise InputError(first_problem(error)) from error
 
 
 @dataclass(frozen=True)
@@ -83,10 +97,13 @@ class Training:
     """Sequences in a step."""
     seed: int = 0
     """Seeds the weights, the data and the analysis."""
+    arch: Literal["transformer", "lstm"] = "transformer"
+    """A HookedTransformer, or a stack of LSTM layers with the same embedding and head."""
 
     def __post_init__(self) -> None:
         require(self.head in ("auto", "joint", "factored"), "head must be auto, joint or factored")
         require(self.targets in ("exact", "sampled"), "targets must be exact or sampled")
+        require(self.arch in ("transformer", "lstm"), "arch must be transformer or lstm")
         require_range("d_model", self.d_model, 4, MAX_WIDTH)
         require_range("n_layers", self.n_layers, 1, 64)
         require_range("context", self.context, 2, MAX_CONTEXT)
@@ -95,6 +112,10 @@ class Training:
         require_range("seed", self.seed, 0, 2**31)
         if self.init_scale is not None:
             require_range("init_scale", self.init_scale, 1e-6, 10)
+
+    @property
+    def heads(self) -> int:
+        return next(count for count in (3, 4, 2, 1) if self.d_model % count == 0)
 
     def head_for(self, alphabets: list[int], independent: bool) -> Literal["joint", "factored"]:
         """The head for a world with these alphabets, once sure that the model can be trained."""
@@ -123,16 +144,21 @@ class Analysis:
     """Where and at what rank to look."""
 
     site: str | None = None
-    """blocks.N.hook_resid_pre or blocks.N.hook_resid_post. By default the last block's output."""
+    """blocks.N.hook_ and then resid_pre, resid_post, attn_out or mlp_out, or one head's output as
+    blocks.N.attn.hook_z[H]. By default the last block's output."""
     rank: int | None = None
     """Of each subspace. By default the factor's own dimension."""
 
     def check(self, training: Training) -> None:
         last = training.n_layers - 1
-        sites = [f"blocks.{n}.hook_resid_{end}" for n in range(last + 1) for end in ("pre", "post")]
+        ends = ["hook_resid_pre", "hook_resid_post"]
+        if training.arch == "transformer":
+            ends += ["hook_attn_out", "hook_mlp_out"]
+            ends += [f"attn.hook_z[{head}]" for head in range(training.heads)]
         require(
-            self.site in (None, *sites),
-            f"no site {self.site!r}; use blocks.N.hook_resid_pre or _post, with N from 0 to {last}",
+            self.site in (None, *(f"blocks.{n}.{end}" for n in range(last + 1) for end in ends)),
+            f"no site {self.site!r}; use blocks.N., with N from 0 to {last}, then "
+            f"{', '.join(ends)}",
         )
         if self.rank is not None:
             require_range("rank", self.rank, 1, training.d_model)

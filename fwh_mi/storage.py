@@ -7,19 +7,22 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fwh_mi.errors import InputError, require
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CONFIG, MODEL, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
+RESULTS, REPORT, LOCK = "results.json", "report.html", ".fwh_mi.lock"
+Json: TypeAlias = Any  # Whatever a file turns out to hold.
 
 
-def fingerprint(content: Any) -> str:
+def fingerprint(content: Json) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -28,6 +31,10 @@ def file_stem(name: str) -> str:
     safe = re.sub(r"[^\w\-]", "_", name, flags=re.ASCII)[:80]
     reserved = re.fullmatch(r"(?i)con|prn|aux|nul|com\d|lpt\d|", safe)
     return safe if safe == name and not reserved else f"{safe}-{fingerprint(name)[:6]}"
+
+
+def slug(heading: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", heading.lower()).strip("-")
 
 
 def stamp(folder: str) -> str | None:
@@ -54,7 +61,7 @@ def locked(folder: Path) -> Iterator[None]:
     require_writable(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True).acquire()
+        held = FileLock(folder.resolve() / LOCK, timeout=0, is_singleton=True).acquire()
     except Timeout as error:
         raise InputError(
             f"another command is using {folder}; wait, or choose another --out"
@@ -90,17 +97,29 @@ def remove_partial_files(folder: Path) -> None:
         partial.unlink()
 
 
-def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, kind: str, content: Mapping[str, object]) -> None:
     write_bytes(path, (json.dumps(_stamped(kind, content), indent=1) + "\n").encode())
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
+def read_json(path: Path, kind: str) -> Json:
     with reading(path, kind):
         return _unstamped(path, kind, json.loads(path.read_bytes()))
 
 
+def holds(path: Path, kind: str) -> bool:
+    """Whether this is a file of ours, of that kind, in any format."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, ValueError, AttributeError, SafetensorError):
+        if path.suffix == ".json":
+            return json.loads(path.read_bytes()).get("fwh_mi") == kind
+        with safe_open(path, "np") as file:
+            return file.metadata().get("fwh_mi") == kind
+    return False
+
+
 def write_tensors(
-    path: Path, kind: str, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, Any]
+    path: Path, kind: str, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, object]
 ) -> None:
     """Metadata that is not text is stored as JSON."""
     from safetensors.torch import save
@@ -136,11 +155,11 @@ def reading(path: Path, kind: str, *also: type[Exception]) -> Iterator[None]:
         raise InputError(f"{path} is damaged or is not a {kind} file ({cause})") from error
 
 
-def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+def _stamped(kind: str, content: Mapping[str, object]) -> Json:
     return {"fwh_mi": kind, "format_version": FORMAT_VERSION, **_without_nan(dict(content))}
 
 
-def _unstamped(path: Path, kind: str, content: Any) -> dict[str, Any]:
+def _unstamped(path: Path, kind: str, content: Json) -> Json:
     require(
         isinstance(content, dict) and content.get("fwh_mi") == kind,
         f"{path} is not a {kind} file of fwh_mi",
@@ -150,10 +169,12 @@ def _unstamped(path: Path, kind: str, content: Any) -> dict[str, Any]:
         version <= FORMAT_VERSION,
         f"{path} has format {version} and this fwh_mi reads up to {FORMAT_VERSION}; upgrade fwh_mi",
     )
+    if version == 1 and kind == "run" and "training" in content:  # Every toy was a transformer.
+        content["training"] = content["training"] | {"arch": "transformer"}
     return {key: value for key, value in content.items() if key not in ("fwh_mi", "format_version")}
 
 
-def _without_nan(value: Any) -> Any:
+def _without_nan(value: object) -> Json:
     """JSON has no NaN, so a figure that is undefined is stored as null."""
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}

@@ -9,6 +9,7 @@ from tyro.conf import Positional
 
 from fwh_mi import cli, storage
 from fwh_mi.errors import printable, require_range
+from fwh_mi.results import SweepResults
 
 CELL_FAILED = 1
 
@@ -18,7 +19,7 @@ class Flags:
     """Run a family of studies over seeds, and draw the result with its spread."""
 
     name: Positional[str]
-    """factors, width, joint, init, dynamics, chain, noise, gpt2, all, or your own TOML file."""
+    """factors, width, joint, init, dynamics, lstm, chain, noise, gpt2, all, or a TOML file."""
     out: Path = Path("runs/sweeps")
     """Holds the cells, which every sweep shares, and a report folder for each sweep."""
     seed: int = 0
@@ -30,7 +31,7 @@ class Flags:
     scheduler: str | None = None
     """The address of a Dask scheduler. By default cells run here, one after another."""
     device: str = "auto"
-    """cpu, cuda or mps. auto takes an accelerator if there is one."""
+    """cpu, cuda or mps. auto takes a CUDA GPU if there is one."""
 
 
 def command(flags: Flags) -> int:
@@ -44,6 +45,7 @@ def command(flags: Flags) -> int:
     from fwh_mi.report.sweep_page import write_sweep_report
     from fwh_mi.report.terminal import show
     from fwh_mi.runs.cells import Cell, run_cells
+    from fwh_mi.runs.folder import sweep_folder
     from fwh_mi.runs.rows import row
     from fwh_mi.runs.scoreboard import scoreboard
 
@@ -56,14 +58,15 @@ def command(flags: Flags) -> int:
             log(f"{cell}  {'finished' if cell.path(flags.out).exists() else 'to run'}")
         return 0
     folder = flags.out / storage.file_stem(name)
-    with storage.locked(flags.out):
+    with storage.locked(flags.out), sweep_folder(folder) as work:
         outcomes = run_cells(cells, flags.out, flags.device, flags.scheduler, log)
         rows = [row(cell, outcomes[cell.key]) for cell in cells]
-        results = {"rows": rows, "varied": [key for key in chosen[0].values if key != "seed"]}
-        results |= {"scoreboard": scoreboard(rows)} if flags.name == "all" else {}
-        storage.write_json(folder / "results.json", "sweep", results)
-        summary = write_sweep_report(folder, name, results)
-    show(summary, folder / "report.html")
+        results = SweepResults(rows=rows, varied=[key for key in chosen[0].values if key != "seed"])
+        if flags.name == "all":
+            results["scoreboard"] = scoreboard(rows)
+        summary = write_sweep_report(work, name, results)
+        storage.write_json(work / storage.RESULTS, "sweep", results)
+    show(summary, folder / storage.REPORT)
     return 0 if all(isinstance(outcome, dict) for outcome in outcomes.values()) else CELL_FAILED
 
 

@@ -13,7 +13,7 @@ from fwh_mi.settings import METHOD, Analysis, Training, WorldSettings
 
 @dataclass(frozen=True)
 class Flags:
-    """Train a transformer on a factored world, find where it writes each factor, and test that."""
+    """Train a model on a factored world, find where it writes each factor, and test that."""
 
     process: WorldSettings = field(default_factory=WorldSettings)
     training: Training = field(default_factory=Training)
@@ -25,7 +25,7 @@ class Flags:
     overwrite: bool = False
     """Replace the run in --out, once the new one is whole."""
     device: str = "auto"
-    """cpu, cuda or mps. auto takes an accelerator if there is one."""
+    """cpu, cuda or mps. auto takes a CUDA GPU if there is one."""
 
 
 def command(flags: Flags) -> int:
@@ -39,13 +39,13 @@ def command(flags: Flags) -> int:
     if flags.out:
         storage.require_writable(flags.out)
 
-    from fwh_mi.models.run import describe, load_run
-    from fwh_mi.models.training import NotConvergedWarning, train
     from fwh_mi.report.summaries import toy_summary
     from fwh_mi.report.terminal import show
     from fwh_mi.report.toy_page import write_toy_report
     from fwh_mi.runs import folder
     from fwh_mi.runs.toy_study import study_toy
+    from fwh_mi.toys.run import describe, load_run
+    from fwh_mi.toys.training import NotConvergedWarning, train
     from fwh_mi.worlds.specs import make_world
 
     run = load_run(flags.run, flags.device) if flags.run else None
@@ -57,16 +57,17 @@ def command(flags: Flags) -> int:
     name = f"toy-{len(world.factors)}-{storage.fingerprint(config)[:6]}"
     out = flags.out or (flags.run or Path("runs")) / name
     with folder.run_folder(out, config, flags.overwrite) as work:
-        if (results := folder.finished_results(work)) is None:
+        if not work.finished:
             if run:
-                run.save(work)
+                run.save(work.run)
             with warnings.catch_warnings(action="ignore", category=NotConvergedWarning):
-                run = run or train(world, settings, out=work, device=flags.device)
+                run = run or train(world, settings, out=work.run, device=flags.device)
             results, subspaces, beliefs = study_toy(run, flags.analysis)
-            folder.save_subspaces(work / "subspaces", subspaces)
-            write_toy_report(work, results, beliefs)
-            storage.write_json(work / folder.RESULTS, "results", results)
-    show(toy_summary(results), out / "report.html")
+            folder.save_subspaces(work.reports / "subspaces", subspaces)
+            write_toy_report(work.reports, results, beliefs)
+            storage.write_json(work.reports / storage.RESULTS, "results", results)
+    results = storage.read_json(out / storage.RESULTS, "results")
+    show(toy_summary(results), out / storage.REPORT)
     return 0 if results["training"]["converged"] else cli.NOT_CONVERGED
 
 

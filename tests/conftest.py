@@ -74,6 +74,19 @@ def hooked(small_folder):
     return HookedTransformer(config | {"device": "cpu"}, tokenizer).eval()
 
 
+@pytest.fixture(scope="session")
+def plain(small_folder):
+    """The bridge's weights, as a plain Hugging Face model."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(small_folder).eval()
+
+
+@pytest.fixture(params=["hooked", "bridge", "plain"])
+def any_model(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(params=["hooked", "bridge"])
 def model(request):
     return request.getfixturevalue(request.param)

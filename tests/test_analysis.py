@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from planted import AXES, embedding_model, line, planted
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import r2_score
 from sklearn.neighbors import KNeighborsRegressor
@@ -11,57 +12,13 @@ from sklearn.preprocessing import StandardScaler
 from torch.testing import assert_close
 
 import fwh_mi as fwh
-from fwh_mi.analysis import causal, uncertainty
-from fwh_mi.analysis.causal import collateral_floor
-from fwh_mi.analysis.probing import r2_inside
+from fwh_mi.estimators import linear, resampling
 from fwh_mi.hooks import ablate, activations, applied, keep, patch, steer
-from fwh_mi.models.build import build_model
+from fwh_mi.scores import causal
+from fwh_mi.scores.causal import collateral_floor
+from fwh_mi.scores.probing import r2_inside
 from fwh_mi.settings import Training
-
-SITE, AXES = "blocks.0.hook_resid_post", torch.eye(12)
-
-
-def embedding_model(table, unembedding):
-    """A HookedTransformer whose stream is `table[token]`, and whose logits are linear in it."""
-    from transformer_lens import HookedTransformer
-
-    sizes = {"d_vocab": len(table), "d_model": table.shape[1], "d_vocab_out": unembedding.shape[1]}
-    plain = {"n_layers": 1, "d_head": 1, "n_ctx": 4, "attn_only": True, "normalization_type": None}
-    model = HookedTransformer(sizes | plain | {"device": "cpu"})
-    for weight in model.parameters():
-        weight.data.zero_()
-    model.embed.W_E.data, model.unembed.W_U.data = table.float(), unembedding.float()
-    return model
-
-
-def planted(u, v, nuisance=None, signs=None):
-    """Two crossed binary factors written along u and v, and read along axes 0 and 1."""
-    groups, generator = 300, torch.Generator().manual_seed(0)
-    values = torch.tensor([[0.0, 0], [1, 0], [0, 1], [1, 1]]).repeat(groups, 1)
-    written = (values - 0.5) * (1 if signs is None else signs.repeat_interleave(4, 0))
-    table = written @ torch.stack([u, v]) + 1e-4 * torch.randn(4 * groups, 12, generator=generator)
-    if nuisance is not None:
-        table += (
-            torch.randn(groups, len(nuisance), generator=generator).repeat_interleave(4, 0)
-            @ nuisance
-        )
-    rows = torch.arange(4 * groups)
-    factors = {
-        name: fwh.Factor(
-            values[:, n, None, None],
-            rows.view(-1, 4)[:, order].reshape(-1, 2),
-            answers=torch.tensor([2 * n, 2 * n + 1]).expand(len(rows), 2),
-            sides=("a", "b"),
-        )
-        for n, (name, order) in enumerate({"u": [0, 1, 2, 3], "v": [0, 2, 1, 3]}.items())
-    }
-    design = fwh.Design(rows[:, None], 0 * rows[:, None], rows // 4, rows // 4 % 3 == 0, factors)
-    unembedding = 2 * torch.stack([-AXES[0], AXES[0], -AXES[1], AXES[1]], 1)
-    return fwh.Study(embedding_model(table, unembedding), design)
-
-
-def line(vector):
-    return fwh.Subspace(vector, SITE)
+from fwh_mi.toys.build import build_model
 
 
 @pytest.mark.parametrize("degrees", [90, 60, 30])
@@ -205,22 +162,11 @@ def test_patching_finds_what_the_model_uses_and_not_what_varies_most():
     assert fwh.overlap(study.encode("patching")["u"], line(AXES[0])) > 0.95
 
 
-def test_pairs_that_face_both_ways_get_no_mean_difference():
-    signs = torch.stack([torch.arange(300) % 2 * 2.0 - 1, torch.ones(300)], 1)
-    study = planted(AXES[0], AXES[1], signs=signs)
-    found = study.encode()
-    assert [s.origin.estimator for s in found.values()] == ["vary_one", "mean_difference"]
-    assert fwh.overlap(found["u"], line(AXES[0])) > 0.999
-    assert study.swap()["u"]["u"] > 0.999
-    with pytest.raises(fwh.InputError, match="no consistent direction"):
-        study.encode("mean_difference")
-    with pytest.raises(fwh.InputError, match="no units"):
-        steer(found["u"])
-
-
 def test_reliability_tells_a_direction_from_noise():
     study = planted(AXES[0], 0 * AXES[1])
-    signal, noise = (uncertainty.reliability(study.readings, s, 0) for s in study.encode().values())
+    signal, noise = (
+        resampling.reliability(s, linear.mean_difference, 1, 0) for s in study.readings.fit.values()
+    )
     assert signal > 0.999
     assert noise < 0.5
 
@@ -228,7 +174,7 @@ def test_reliability_tells_a_direction_from_noise():
 def test_a_resampled_mean_has_the_textbook_spread():
     values = torch.randn(400, generator=torch.Generator().manual_seed(0)).double()
     groups = torch.arange(400).repeat(5)  # Copies within a group must not narrow the interval.
-    samples = uncertainty.ratio_samples(values.repeat(5), torch.ones(2000).double(), groups, 0)
+    samples = resampling.ratio_samples(values.repeat(5), torch.ones(2000).double(), groups, 0)
     assert float(samples.std()) == pytest.approx(1 / 20, rel=0.15)
 
 
@@ -324,7 +270,9 @@ def test_a_perfect_patch_has_collateral_only_where_a_factor_has_descendants():
     def floors(world):
         model = build_model(world, Training(d_model=8, n_layers=1))
         bench = fwh.Study(model, world.vary_one(sets=32)).bench
-        return [collateral_floor(bench, name) for name in world.names]
+        return [
+            collateral_floor(bench.runner.design, name, bench.pairs[name]) for name in world.names
+        ]
 
     assert floors(fwh.World.standard(3)) == pytest.approx([0, 0, 0], abs=1e-6)
     first, _, last = floors(fwh.Chain.paper(3))

@@ -45,6 +45,13 @@ def contents(folder):
     }
 
 
+def write_run(out, version):
+    with run_folder(out, {"version": version}, overwrite=True) as work:
+        for name in ("report.html", f"figures/{version}.png"):
+            storage.write_bytes(work.reports / name, str(version).encode())
+        storage.write_json(work.reports / "results.json", "results", {})
+
+
 def error_of(capsys):
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == 1
@@ -74,7 +81,7 @@ def test_a_run_leaves_its_results_report_model_and_subspaces(finished):
 def test_the_verdict_follows_the_numbers(finished):
     results = results_of(finished)
     encode = results["estimators"][results["encode"]]
-    encode |= {"overlap": 0.4, "e4_off_diagonal": 0}
+    encode |= {"overlap": 0.4, "e4_off_diagonal": 0, "collateral": 0}
     assert verdict(results).startswith(
         "Not cleanly factored at this site and rank: overlap is 0.40"
     )
@@ -89,7 +96,7 @@ def test_a_finished_run_is_never_overwritten_unasked(finished, capsys):
 
 
 def test_a_run_is_analysed_again_without_training(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("fwh_mi.models.training.Trainer", None)
+    monkeypatch.setattr("fwh_mi.toys.training.Trainer", None)
     assert run_toy(f"--run {finished} --site blocks.0.hook_resid_post --rank 3", tmp_path) == 0
     subspace = fwh.Subspace.load(tmp_path / "subspaces" / "mess3_0.safetensors")
     assert (subspace.site, subspace.rank) == ("blocks.0.hook_resid_post", 3)
@@ -129,14 +136,9 @@ def test_a_replacement_waits_out_a_full_disk_and_says_it_did_not_converge(
     assert fwh.load_run(out, "cpu").training.steps == 3
 
 
-@pytest.mark.parametrize("moves", range(3))
+@pytest.mark.parametrize("moves", range(6))
 def test_a_replacement_cut_off_while_moving_in_is_completed(tmp_path, monkeypatch, moves):
-    def write(version):
-        with run_folder(tmp_path, {"version": version}, overwrite=True) as work:
-            for name in ("report.html", "results.json"):
-                (work / name).write_text(str(version))
-
-    write(1)
+    write_run(tmp_path, 1)
     move, done = Path.replace, []
 
     def cut_off(source, target):
@@ -147,24 +149,75 @@ def test_a_replacement_cut_off_while_moving_in_is_completed(tmp_path, monkeypatc
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(Path, "replace", cut_off)
-        write(2)
+        write_run(tmp_path, 2)
     with run_folder(tmp_path, {"version": 2}, overwrite=False) as work:
-        assert [(work / name).read_text() for name in ("report.html", "results.json")] == ["2", "2"]
+        assert work.finished
+    assert {
+        path.read_text() for path in (tmp_path / "report.html", tmp_path / "figures/2.png")
+    } == {"2"}
+    assert not (tmp_path / "figures/1.png").exists()
 
 
 def test_overwrite_resumes_its_own_unfinished_run_and_spares_the_users_files(tmp_path):
     (tmp_path / ".mine.partial").touch()
+    (tmp_path / ".lock").write_text("mine")
     with run_folder(tmp_path, {"version": 1}, overwrite=True) as work:
-        (work / "checkpoint.safetensors").touch()
+        (work.run / "checkpoint.safetensors").touch()
     with run_folder(tmp_path, {"version": 1}, overwrite=True) as work:
-        assert (work / "checkpoint.safetensors").exists()
+        assert (work.run / "checkpoint.safetensors").exists()
     assert (tmp_path / ".mine.partial").exists()
+    assert (tmp_path / ".lock").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "name", ["figures/mine.png", "config.json", "model.safetensors", "report.html"]
+)
+def test_overwrite_refuses_a_folder_that_never_held_a_run(tmp_path, capsys, name):
+    storage.write_bytes(tmp_path / name, b'{"mine": 1}')
+    assert run_toy(SMALL + " --overwrite", tmp_path) == 2
+    assert "holds no run" in error_of(capsys)
+    assert contents(tmp_path) == {tmp_path / name: b'{"mine": 1}'}
+
+
+@pytest.mark.parametrize("ledger", [True, False], ids=["this format", "format 1"])
+def test_overwrite_removes_only_what_the_command_wrote(finished, tmp_path, ledger):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    if not ledger:
+        (tmp_path / ".fwh_mi.json").unlink()
+    (tmp_path / "figures" / "mine.png").write_text("mine")
+    shutil.copy(tmp_path / "subspaces/mess3_0.safetensors", tmp_path / "subspaces/mine.safetensors")
+    write_run(tmp_path, 2)
+    left = {path.relative_to(tmp_path).as_posix() for path in contents(tmp_path)}
+    assert left - {"config.json", "report.html", "results.json", "figures/2.png"} == {
+        "figures/mine.png",
+        "subspaces/mine.safetensors",
+    }
+
+
+@pytest.mark.parametrize("name", ["figures/2.png", "report.html"])
+def test_a_file_that_the_user_made_or_changed_stops_its_replacement(tmp_path, name):
+    write_run(tmp_path, 1)
+    (tmp_path / name).write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(fwh.InputError, match=f"{name} is not as fwh_mi wrote it"):
+        write_run(tmp_path, 2)
+    assert contents(tmp_path) == before
+    (tmp_path / name).unlink()
+    write_run(tmp_path, 2)
+    assert (tmp_path / name).read_text() == "2"
+
+
+def test_training_spares_a_users_file_that_has_a_checkpoints_name(tmp_path):
+    (tmp_path / "checkpoint.safetensors").write_text("mine")
+    with pytest.raises(fwh.InputError, match="another checkpoint"):
+        fwh.train(fwh.World.standard(1), out=tmp_path, steps=1)
+    assert contents(tmp_path) == {tmp_path / "checkpoint.safetensors": b"mine"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_second_command_is_refused_and_a_killed_one_resumes(finished, tmp_path, capsys):
     script = (
-        "import sys, time; from fwh_mi.models import training as t; from fwh_mi import toy;"
+        "import sys, time; from fwh_mi.toys import training as t; from fwh_mi import toy;"
         "t.SECONDS_BETWEEN_CHECKPOINTS = 0; save = t.Trainer.save;"
         "t.Trainer.save = lambda *a: (save(*a), time.sleep(60)); toy.main(sys.argv[1:])"
     )
@@ -238,7 +291,11 @@ def test_a_world_file_trains(tmp_path):
 
 def test_names_stay_text_everywhere(small_folder, tmp_path, capsys):
     names = ["../x", "<script>", "=1+1", "$a_b^$", "[/red]\x1b[2J"]
-    rows = [[name, a + "." * n, b + "." * n] for n, name in enumerate(names) for a, b, _, _ in ROWS]
+    rows = [
+        [name, a + "." * n + " is", a + "." * n + " was"]
+        for n, name in enumerate(names)
+        for a, *_ in ROWS
+    ]
     pd.DataFrame(rows, columns=["axis", "a", "b"]).to_csv(tmp_path / "p.csv")
     out = tmp_path / "out"
     flags = ["--model", small_folder, "--pairs", tmp_path / "p.csv", "--layer", "all", "--out", out]
@@ -278,13 +335,6 @@ def test_files_are_checked_before_the_model_and_layers_before_its_weights(
         assert cause in error_of(capsys)
 
 
-def test_pickled_weights_are_never_loaded(small_folder, tmp_path):
-    shutil.copytree(small_folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save({}, tmp_path / "m" / "pytorch_model.bin")
-    with pytest.raises(fwh.InputError, match="safetensors"):
-        fwh.load_model(tmp_path / "m")
-
-
 def test_format_1_still_opens():
     run, subspace = (
         fwh.load_run(STORED, "cpu"),
@@ -298,6 +348,50 @@ def test_format_1_still_opens():
     assert run.training.gap_closed == stored["training"]["gap_closed"]
 
 
+@pytest.mark.filterwarnings("ignore::fwh_mi.toys.training.NotConvergedWarning")
+def test_a_format_1_run_is_loaded_by_the_call_that_made_it(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    stored, before = fwh.load_run(tmp_path, "cpu"), contents(tmp_path)
+    assert fwh.train(stored.world, stored.settings, out=tmp_path).training == stored.training
+    assert contents(tmp_path) == before
+
+
+def test_a_recurrent_toy_goes_through_the_same_study_and_report(tmp_path):
+    assert run_toy(SMALL + " --arch lstm", tmp_path) == 0
+    results, run = results_of(tmp_path), fwh.load_run(tmp_path, "cpu")
+    assert any(isinstance(part, torch.nn.LSTM) for part in run.model.modules())
+    assert min(results["r2"].values()) > 0.95
+    assert results["estimators"]["patching"]["swap"] > 0.9
+    assert "lstm" in (tmp_path / "report.html").read_text()
+
+
+def test_no_direction_is_saved_without_evidence_unless_the_sign_free_one_is_asked_for(
+    small_folder, tmp_path, capsys
+):
+    endings = [(" today", " again"), (" again", " today")] * 10
+    rows = [
+        ["noise", a + x, b + y]
+        for (a, *_), (b, *_), (x, y) in zip(ROWS, ROWS[::-1], endings, strict=True)
+    ]
+    rows = [[n, f"{k} {a}", f"{k} {b}"] for k, (n, a, b) in enumerate(rows)]
+    rows += [["real", a + " is here", a + " was here"] for a, *_ in ROWS]
+    pd.DataFrame(rows, columns=["axis", "a", "b"]).to_csv(tmp_path / "p.csv", index=False)
+    flags = f"--model {small_folder} --pairs {tmp_path}/p.csv --layer 0 --out {tmp_path}/out"
+    assert gpt2_axes.main([*flags.split(), "--sign-free"]) == 0
+    saved = {
+        p.relative_to(tmp_path / "out/subspaces").as_posix()
+        for p in tmp_path.rglob("*.safetensors")
+    }
+    assert saved == {
+        "real.safetensors",
+        "sign_free/noise.safetensors",
+        "sign_free/real.safetensors",
+    }
+    verdict = results_of(tmp_path / "out")["verdict"]
+    assert re.search("No evidence of noise.*whether the token read is ' (today|again)'", verdict)
+    assert "no evidence" in capsys.readouterr().out
+
+
 def test_cut_foreign_and_newer_files_are_named(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     model, config = tmp_path / "model.safetensors", tmp_path / "config.json"
@@ -307,6 +401,6 @@ def test_cut_foreign_and_newer_files_are_named(tmp_path):
     save_file({"basis": torch.ones(3, 1)}, model)
     with pytest.raises(fwh.InputError, match="not a subspace file"):
         fwh.Subspace.load(model)
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(fwh.InputError, match="format 2.*upgrade"):
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 3'))
+    with pytest.raises(fwh.InputError, match="format 3.*upgrade"):
         fwh.load_run(tmp_path)

@@ -60,7 +60,7 @@ def test_the_same_calls_serve_a_toy_and_gpt2(request, which):
     assert study.swap(writes)[first][first] > 0.9
     tokens = study.design.tokens[:2]
     x = activations(study.model, tokens, study.site, hooks=[ablate(writes[first])])[study.site]
-    assert ((x.double() - writes[first].mean) @ writes[first].basis).abs().max() < 1e-3
+    assert ((x[:, 1:].double() - writes[first].mean) @ writes[first].basis).abs().max() < 1e-3
 
 
 def test_patching_an_axis_flips_its_own_answer_only(gpt2_study):

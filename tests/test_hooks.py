@@ -11,13 +11,11 @@ from fwh_mi.hooks import (
     activations,
     applied,
     capture,
-    fused,
     keep,
     orthogonalize,
     patch,
     steer,
 )
-from fwh_mi.hooks.replay import Replay, read_sites
 
 SITE, LAST = "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"
 
@@ -93,7 +91,7 @@ def test_edits_keep_to_their_positions_and_batched_equals_unbatched(model, edit)
 def test_greedy_text_is_the_same_with_and_without_the_cache(model, edit, positions):
     def generate(cache, *hooks):
         seen = {}
-        with model.hooks(fwd_hooks=[*hooks, capture(LAST, seen)]):
+        with applied(model, *hooks, capture(LAST, seen)):
             options = {"do_sample": False, "verbose": False, "use_past_kv_cache": cache}
             return model.generate(TOKENS[:1], max_new_tokens=4, **options), seen[LAST]
 
@@ -130,7 +128,7 @@ def test_a_misspelt_or_missing_site_is_an_error(model):
         capture("blocks.1.hook_resid_psot", {})
     with pytest.raises(fwh.InputError, match="blocks are 0 to 2"):
         under(model, ablate(fwh.Subspace(LINE.basis, "blocks.9.hook_resid_post")))
-    with pytest.raises(fwh.InputError, match="nothing was read"):
+    with pytest.raises(fwh.InputError, match="text 0 has 5 tokens"):
         activations(model, TOKENS, SITE, positions=5)
 
 
@@ -166,38 +164,3 @@ def test_the_users_state_survives_a_study(model):
     assert_close(
         study.readings.x, fwh.Study(model, study.design, layer=1).readings.x, atol=1e-4, rtol=0
     )
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"act_fn": "gelu_new"},
-        {"positional_embedding_type": "rotary", "rotary_dim": 4, "parallel_attn_mlp": True},
-        {"positional_embedding_type": "rotary", "normalization_type": "RMS", "gated_mlp": True},
-        {"n_key_value_heads": 2, "act_fn": "silu"},
-    ],
-)
-@pytest.mark.parametrize("reads", [1, 3])
-def test_fused_reading_and_replay_equal_the_models_own_pass(config, reads):
-    from transformer_lens import HookedTransformer
-
-    torch.manual_seed(0)
-    shape = {"n_layers": 3, "d_model": 32, "d_head": 8, "n_ctx": 9, "d_vocab": 2, "act_fn": "gelu"}
-    model = HookedTransformer(shape | {"device": "cpu"} | config)
-    for weight in model.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
-    assert fused.is_plain(model)
-    tokens, positions = torch.randint(2, (40, 9)), torch.randint(7, (40, 1)) + torch.arange(reads)
-    site = "blocks.0.hook_resid_post"
-    found = read_sites(model, tokens, positions, [site, LAST])
-    assert_close(
-        found, activations(model, tokens, [site, LAST], positions=positions), atol=1e-4, rtol=0
-    )
-
-    subspace, rows = fwh.Subspace(normal(0, 32, 8), site), torch.arange(5, 30)
-    hook = ablate(subspace, positions=positions[rows])
-    expected = activations(model, tokens[rows], LAST, positions=positions[rows], hooks=[hook])[LAST]
-    for fast in (True, False):
-        replay = Replay(model, tokens, positions, 1)
-        replay.fused = fast
-        assert_close(replay(rows, found[site][rows], ablate(subspace)), expected, atol=1e-4, rtol=0)

@@ -50,6 +50,7 @@ def test_the_last_token_is_never_taken_for_bos_or_padding(hooked):
 def test_the_audit_passes_nothing_that_chance_would(toy_study):
     audit = toy_study.audit({"mess3_0": torch.eye(36)[:, 1:]})
     assert all("random subspace" in verdict for verdict in audit["verdict"])
+    assert not audit.passed
 
 
 def test_a_float32_probe_of_a_belief_has_the_beliefs_rank(toy_study):

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import random
+import re
 
 import pandas as pd
 import pytest
@@ -12,10 +13,10 @@ from openpyxl import Workbook
 from torch.testing import assert_close
 
 import fwh_mi as fwh
-from fwh_mi.language.frames import frames
-from fwh_mi.language.lexicon import NOUNS, VERBS
-from fwh_mi.language.pair_files import load_pairs
-from fwh_mi.language.pairs import split_pairs
+from fwh_mi.data.grammar import frames
+from fwh_mi.data.lexicon import NOUNS, VERBS
+from fwh_mi.data.pair_files import load_pairs
+from fwh_mi.data.pairs import split_pairs
 
 HEADER = ["a", "b", "answer_a", "answer_b"]
 ROWS = [[f"The {noun.singular}", f"The {noun.plural}", " is", " are"] for noun in NOUNS[:20]]
@@ -187,8 +188,8 @@ def test_swapping_sides_negates_a_direction_and_shuffling_rows_does_not(gpt2):
     assert_close(direction(random.Random(0).sample(ROWS, len(ROWS))).basis, plain.basis)
     assert_close(direction([[b, a, "", ""] for a, b, _, _ in ROWS]).basis, -plain.basis)
     mixed = [[*row, "one"] for row in ROWS] + [[b, a, "", "", "many"] for a, b, _, _ in ROWS]
-    assert direction(mixed).origin.estimator == "vary_one"
-    assert fwh.overlap(direction(mixed), plain) > 0.9
+    with pytest.raises(fwh.InputError, match="cancel exactly.*orient"):
+        direction(mixed)
     assert_close(direction(mixed, orient="case=one").basis, plain.basis)
 
 
@@ -227,3 +228,69 @@ def test_the_grammar_is_crossed_and_its_halves_share_no_noun_or_verb(hooked, see
     values = torch.cat([factor.values[:, 0] for factor in design.factors.values()], 1)
     for n, factor in enumerate(design.factors.values()):
         assert (values[factor.sets[:, 1]] - values[factor.sets[:, 0]] == torch.eye(4)[n]).all()
+
+
+def test_bad_rows_can_be_skipped_and_are_listed_with_the_columns_not_used(hooked):
+    rows = [
+        [*row, " is", "x"] for row in [*ROWS, ["same", "same", " is", " are"], ["x", "", "", ""]]
+    ]
+    frame = pd.DataFrame(rows, columns=[*HEADER, "ans_a", "position"])
+    with pytest.raises(
+        fwh.InputError, match="row 21: the two sides are identical.*--skip-bad-rows"
+    ):
+        fwh.read_pairs(frame, hooked)
+    design = fwh.read_pairs(frame, hooked, skip_bad_rows=True)
+    assert len(design.tokens) == 2 * len(ROWS)
+    assert re.match("Skipped 2 .*row 21: .*identical.*row 22: .*empty", design.notes[0])
+    assert design.notes[1] == "Columns not used in the DataFrame: 'ans_a', 'position'."
+
+
+def test_an_answer_without_its_space_is_refused():
+    frame = pd.DataFrame([*ROWS, ["The ox", "The oxen", " is", "are"]], columns=HEADER)
+    with pytest.raises(fwh.InputError, match="row 21: .*only one starts with a space"):
+        load_pairs(frame)
+
+
+def test_an_answer_is_tokenised_as_it_follows_its_text():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    # As in sentencepiece, a text's first word gains a space, and so does no word after a newline.
+    pieces = ["<unk>", "▁", "\n", "yes", "no", "▁yes", "▁no", "x", "xy", "xn", *"0123456789yesno"]
+    core = Tokenizer(
+        models.Unigram([(p, -1.0 + 0.9 * (p in ("xy", "xn"))) for p in dict.fromkeys(pieces)], 0)
+    )
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
+    rows = [[f"{n}1\n", f"{n}2\n", "yes", "no"] for n in range(9)]
+    design = fwh.read_pairs(pd.DataFrame(rows, columns=HEADER), tokenizer)
+    assert tokenizer.convert_ids_to_tokens(design.factors["pairs"].answers[0]) == ["yes", "no"]
+    assert "rest of the last word" not in " ".join(design.notes)
+    rows = [[f"{n}1", f"{n}2", "yes", "no"] for n in range(9)]
+    notes = fwh.read_pairs(pd.DataFrame(rows, columns=HEADER), tokenizer).notes
+    assert re.search(r"rest of the last word \(the DataFrame, row \d", notes[-1])
+
+
+def test_a_name_is_one_axis_however_its_accents_were_typed():
+    rows = [
+        [name, *row[:2]] for name, row in zip(["caf\u00e9", "cafe\u0301"] * 10, ROWS, strict=True)
+    ]
+    assert list(split_pairs([pd.DataFrame(rows, columns=["axis", "a", "b"])]).axes) == ["caf\u00e9"]
+
+
+def test_a_column_of_many_values_orients_by_a_list_of_them():
+    cases = ["one_x", "many_x", "one_y", "many_y"] * 5
+    rows = [
+        [*(row[:2] if "one" in case else row[1::-1]), case]
+        for row, case in zip(ROWS, cases, strict=True)
+    ]
+    frame = pd.DataFrame(rows, columns=["a", "b", "case"])
+    with pytest.raises(fwh.InputError, match="many_x, many_y, one_x, one_y.*case=ONE,TWO"):
+        load_pairs(frame, orient="case")
+    pairs = load_pairs(frame, orient="case=one_x,one_y")
+    assert [list(pair.texts) for pair in pairs] == [row[:2] for row in ROWS]
+
+
+def test_one_sentence_a_row_is_told_what_a_pair_needs():
+    with pytest.raises(fwh.InputError, match="Both sides of a pair must share a row"):
+        load_pairs(pd.DataFrame({"id": [1], "sentence": ["It rained."]}))

@@ -13,8 +13,10 @@ import pytest
 import torch
 
 import fwh_mi as fwh
-from fwh_mi.models.trainer import Trainer
-from fwh_mi.settings import METHOD, Training
+from fwh_mi.runs import rows
+from fwh_mi.runs.toy_study import study_toy
+from fwh_mi.settings import METHOD, Analysis, Training
+from fwh_mi.toys.trainer import Trainer
 
 DATA = Path(__file__).parent / "data"
 PINNED, TOLERANCE = DATA / "pinned.json", {"rel": 2e-3, "abs": 2e-3}
@@ -29,7 +31,9 @@ def scores(study):
         for score in ("overlap", "e1", "e4", "swap"):
             found[f"{name} {score}"] = getattr(study, score)(subspaces).frame.to_dict()
     steered = study.steering(strengths=[1.0]).frame.droplevel(1)
-    return found | {"steering": steered.to_dict()}
+    audit = study.audit(tried["ridge"]).frame.xs("given", level="subspace")
+    audited = audit[["p", "passed", "swap_low", "angle", "whole", "effect", "shuffled"]]
+    return found | {"steering": steered.to_dict(), "audit": audited.astype(float).to_dict()}
 
 
 def recipe():
@@ -48,6 +52,9 @@ def numbers(gpt2_study):
     run = fwh.load_run(DATA / "format-1", "cpu")
     toy = fwh.Study(run.model, run.world.vary_one(128, run.settings.context), layer=0)
     found = {"toy": scores(toy), "gpt2": scores(gpt2_study), "recipe": recipe()}
+    whole = study_toy(run, Analysis(), thorough=False).results
+    found["cell"] = {key: whole[key] for key in ("chance", "reliability", "vary_one_dims")}
+    found["cell"] |= {key: whole["estimators"]["vary_one"][key] for key in rows.SCORES}
     return pd.json_normalize(found).iloc[0].dropna().round(5).to_dict()
 
 

@@ -1,6 +1,9 @@
+import inspect
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 
 from fwh_mi import sweep
 from fwh_mi.runs import cells
+from fwh_mi.runs.grids import points
 from fwh_mi.runs.scoreboard import scoreboard
 
 PUBLISHED = Path(__file__).parents[1] / "docs" / "results" / "results.json"
@@ -115,6 +119,9 @@ def test_dask_gives_the_same_results_though_a_worker_is_killed(whole, tmp_path):
         ("[grid]\nfactors = 3", "grid.factors"),
         ("[grid]\nfactors = [0]", "factors is 0"),
         ("[grid]\nfactors = []", "1 to 10,000 cells"),
+        ("[grid]\nn_layers = [true]", "n_layers cannot be true"),
+        ("[settings]\nworld = 'noise'\nnoise = true", "noise cannot be true"),
+        ("seeds = true\n[grid]\nfactors = [2]", "seeds"),
         ("", "sets nothing"),
         ("[grid", "not a sweep file"),
     ],
@@ -123,6 +130,38 @@ def test_a_bad_grid_is_refused_before_any_cell_runs(tmp_path, capsys, grid, caus
     assert run(tmp_path, grid=grid) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "cells").exists()
+
+
+def test_a_sweep_never_replaces_a_users_report(tmp_path, capsys):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "report.html").write_text("mine")
+    assert run(tmp_path) == 2
+    assert "report.html is not as fwh_mi wrote it" in capsys.readouterr().err
+    assert (tmp_path / "mine" / "report.html").read_text() == "mine"
+
+
+def test_a_task_needs_no_package_to_travel_and_refuses_a_worker_that_differs(tmp_path):
+    import cloudpickle
+
+    task = cloudpickle.dumps(inspect.unwrap(cells._portable)({"method": 0}, "cpu"))
+    with pytest.raises(RuntimeError, match="a worker has {'method'"):
+        cloudpickle.loads(task)({})
+    script = "import pickle, sys; sys.modules['fwh_mi'] = None; pickle.load(sys.stdin.buffer)({})"
+    done = subprocess.run([sys.executable, "-c", script], input=task, capture_output=True)
+    assert b"RuntimeError: a worker cannot import fwh_mi" in done.stderr
+
+
+def test_a_scheduler_without_workers_is_reported(tmp_path):
+    from distributed import LocalCluster
+
+    def log(line):
+        if "no workers" in line:
+            raise KeyboardInterrupt
+
+    todo = [cells.Cell.of(points("chain", 0, 1)[0])]
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    with LocalCluster(n_workers=0, **options) as cluster, pytest.raises(KeyboardInterrupt):
+        cells.run_cells(todo, tmp_path, "cpu", cluster.scheduler_address, log)
 
 
 def test_the_scoreboard_follows_its_numbers():

@@ -7,19 +7,19 @@ from test_worlds import SMALL, every_sequence
 from torch.testing import assert_close
 
 import fwh_mi as fwh
+from fwh_mi.backends.devices import training_dtype
 from fwh_mi.errors import DivergedError
-from fwh_mi.models import training
-from fwh_mi.models.build import build_model
-from fwh_mi.models.devices import training_dtype
-from fwh_mi.models.gap import GapMeter
-from fwh_mi.models.gradient import backpropagate, make_batch
-from fwh_mi.models.muon import orthogonalised
-from fwh_mi.models.trainer import Trainer
 from fwh_mi.settings import Training
+from fwh_mi.toys import training
+from fwh_mi.toys.build import build_model
+from fwh_mi.toys.gap import GapMeter
+from fwh_mi.toys.gradient import backpropagate, make_batch
+from fwh_mi.toys.muon import orthogonalised
+from fwh_mi.toys.trainer import Trainer
 
 TINY = {"d_model": 12, "n_layers": 2, "context": 3, "device": "cpu"}
 CASES = [(world, "joint") for world in SMALL] + [(SMALL[0], "factored")]
-pytestmark = pytest.mark.filterwarnings("ignore::fwh_mi.models.training.NotConvergedWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::fwh_mi.toys.training.NotConvergedWarning")
 
 
 def gradients(model, world, subtokens, sampled):
@@ -130,7 +130,7 @@ def test_a_fresh_process_keeps_its_random_states_and_opens_no_connection(tmp_pat
 
 
 def test_a_nan_loss_is_an_error_and_saves_no_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("fwh_mi.models.trainer.ADAM_RATE", 1e30)
+    monkeypatch.setattr("fwh_mi.toys.trainer.ADAM_RATE", 1e30)
     with pytest.raises(DivergedError, match="not finite at step 50"):
         fwh.train(fwh.World.standard(2), out=tmp_path, **TINY)
     assert not list(tmp_path.glob("*.safetensors"))

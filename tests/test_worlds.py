@@ -137,3 +137,16 @@ def test_operators_that_are_no_process_are_refused(operators, cause):
 def test_subtokens_out_of_range_are_refused():
     with pytest.raises(fwh.InputError, match="alphabet"):
         fwh.World.standard(2).tokens(torch.tensor([[[-1, 0]]]))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[[factors]]\noperator = [[[0.5]], [[0.5]]]", "factors.0.operator: no such key"),
+        ('kind = "noise"\nnoise = true\n[[factors]]\noperators = [[[0.4]], [[0.6]]]', "noise: "),
+    ],
+)
+def test_a_slip_in_a_world_file_is_named_as_it_was_typed(tmp_path, text, cause):
+    (tmp_path / "w.toml").write_text(text)
+    with pytest.raises(fwh.InputError, match=cause):
+        fwh.read_world(tmp_path / "w.toml")

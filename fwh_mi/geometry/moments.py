@@ -37,6 +37,12 @@ class Spectrum(NamedTuple):
         return self.directions * self.variances.sqrt()
 
 
+def varying_directions(covariance: Float[Tensor, "d d"]) -> Float[Tensor, "d k"]:
+    variances, directions = Spectrum.of(covariance)
+    directions = directions[:, variances > 1e-9 * variances[0]]
+    return directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()
+
+
 def cumulative_variance(variances: Float[Tensor, " d"]) -> Float[Tensor, " d"]:
     return variances.cumsum(0) / variances.sum()
 
@@ -120,13 +126,3 @@ class Moments:
     def r2(self, probe: Affine) -> float:
         """R² of the probe on these rows, with y's columns weighted by their variance."""
         return float(1 - self.errors(probe).sum() / self.yy.trace())
-
-    def slope(self) -> Float[Tensor, "value d"]:
-        """How x moves for a unit of y: the regression of x on y."""
-        return torch.linalg.pinv(self.yy, rtol=1e-9, hermitian=True) @ self.xy.T
-
-    def value_directions(self) -> Float[Tensor, "value k"]:
-        """The directions in which y varies; k is the factor's own dimension."""
-        variances, directions = Spectrum.of(self.yy)
-        directions = directions[:, variances > 1e-9 * variances[0]]
-        return directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()

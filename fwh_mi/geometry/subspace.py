@@ -1,10 +1,10 @@
 """A subspace of the activations at one site, and its file."""
 
+import copy
 import json
-import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,18 +13,9 @@ from torch import Tensor
 
 from fwh_mi import storage
 from fwh_mi.errors import InputError, require, require_type
+from fwh_mi.geometry.site import Site
 
-_SITE = re.compile(r"blocks\.(0|[1-9]\d*)\.hook_(resid_(pre|mid|post)|attn_out|mlp_out)|hook_embed")
-
-
-def check_site(site: str) -> str:
-    """TransformerBridge ignores a hook at a name it lacks, so the spelling is checked here."""
-    require(
-        isinstance(site, str) and _SITE.fullmatch(site),
-        f"unknown site {site!r}; use hook_embed or blocks.N.hook_ followed by resid_pre, "
-        "resid_mid, resid_post, attn_out or mlp_out",
-    )
-    return site
+SAME_WEIGHTS = 0.01  # Between two fingerprints. Rounding to bfloat16 moves one by about 0.003.
 
 
 @dataclass(frozen=True)
@@ -37,6 +28,15 @@ class Origin:
     weight_processing: str | None = None
     """centred if each activation had its own mean removed, else raw."""
     bos: bool | None = None
+    calibrated_on: str | None = None
+    """The model that gave the mean and units, if the subspace was transferred to it."""
+
+
+class Sinks(NamedTuple):
+    """How to tell an attention sink from the rows on which a subspace was fitted."""
+
+    norm: float  # Any token above this is one.
+    first: bool  # Whether a text's first token is one, whatever its norm.
 
 
 class Units(NamedTuple):
@@ -52,13 +52,16 @@ class Subspace:
     `basis` is orthonormal, and its first column points as the first vector does. `mean` is the
     activation that ablation restores. `units` lets `steer` work in the factor's own values; a
     single vector is its own unit, the step from side a to side b.
+
+    A subspace that a study found also holds `sinks`, and the `fingerprint` of its model, so that
+    another model refuses it. See `transferred`.
     """
 
     def __init__(
         self,
-        vectors: Any,
+        vectors: object,
         site: str,
-        mean: Any = None,
+        mean: object = None,
         units: Units | None = None,
         origin: Origin | None = None,
     ) -> None:
@@ -71,7 +74,9 @@ class Subspace:
             "transpose them if each row is a direction",
         )
         self.basis: Float[Tensor, "d_model k"] = orthonormal(columns)
-        self.site, self.origin = check_site(site), origin or Origin()
+        self.site, self.origin = Site(site), origin or Origin()
+        self.sinks: Sinks | None = None
+        self.fingerprint: Float[Tensor, " n"] | None = None
         self.mean = None if mean is None else as_float64(mean, "mean")
         require(
             self.mean is None or self.mean.shape == (self.d_model,),
@@ -88,6 +93,28 @@ class Subspace:
     @property
     def rank(self) -> int:
         return self.basis.shape[1]
+
+    @property
+    def centre(self) -> Float[Tensor, " d_model"]:
+        """The mean, or zero if there is none."""
+        return torch.zeros(self.d_model).double() if self.mean is None else self.mean
+
+    def transferred(self) -> "Subspace":
+        """A copy that any model of this width accepts. Its origin stays as it is."""
+        free = copy.copy(self)
+        free.fingerprint = None
+        return free
+
+    def check_model(self, name: str, fingerprint: Float[Tensor, " n"]) -> None:
+        """Refuse a model other than the one that this subspace belongs to."""
+        mine, home = self.fingerprint, self.origin.calibrated_on or self.origin.model
+        require(
+            mine is None
+            or (mine.shape == fingerprint.shape and (mine - fingerprint).norm() < SAME_WEIGHTS),
+            f"this subspace belongs to {home}, and this {name} has other weights; refit it here "
+            "or, "
+            "to carry it over on purpose, pass subspace.transferred()",
+        )
 
     def check_stream(self, x: Float[Tensor, "*shape d"]) -> None:
         """Refuse activations on which this subspace would not mean what it did where it was fitted.
@@ -112,7 +139,9 @@ class Subspace:
     def save(self, path: str | Path) -> None:
         tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
         tensors |= {} if self.mean is None else {"mean": self.mean}
-        known = {key: value for key, value in asdict(self.origin).items() if value is not None}
+        tensors |= {} if self.fingerprint is None else {"fingerprint": self.fingerprint}
+        described = asdict(self.origin) | {"sinks": self.sinks and json.dumps(self.sinks)}
+        known = {key: value for key, value in described.items() if value is not None}
         storage.write_tensors(Path(path), "subspace", tensors, known | {"site": self.site})
 
     @classmethod
@@ -120,10 +149,12 @@ class Subspace:
         tensors, metadata = storage.read_tensors(Path(path), "subspace")
         with storage.reading(Path(path), "subspace"):
             site, bos = metadata.pop("site"), json.loads(metadata.pop("bos", "null"))
+            sinks = json.loads(metadata.pop("sinks", "null"))
             origin = replace(Origin(bos=bos), **metadata)  # type: ignore[arg-type]
             loaded = cls(tensors["basis"], site, tensors.get("mean"), origin=origin)
             loaded.basis = tensors["basis"]  # Bit for bit, not orthonormalised again.
             loaded.units = Units(tensors["centre"], tensors["gain"]) if "gain" in tensors else None
+            loaded.sinks, loaded.fingerprint = sinks and Sinks(*sinks), tensors.get("fingerprint")
         return loaded
 
     def __repr__(self) -> str:
@@ -131,7 +162,7 @@ class Subspace:
         return f"Subspace({', '.join([f'rank {self.rank} of {self.d_model}', self.site, *known])})"
 
 
-def require_subspaces(*given: Any) -> None:
+def require_subspaces(*given: object) -> None:
     for one in given:
         require_type(one, Subspace, 'a Subspace, such as study.encode()["name"]')
 
@@ -155,7 +186,7 @@ def orthonormal(columns: Float[Tensor, "d n"]) -> Float[Tensor, "d k"]:
     return q * r.diagonal().sign()
 
 
-def as_float64(values: Any, what: str) -> Float[Tensor, "..."]:
+def as_float64(values: object, what: str) -> Float[Tensor, "..."]:
     try:
         tensor = (
             values.cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values, float))

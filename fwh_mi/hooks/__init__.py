@@ -1,8 +1,9 @@
-"""Hooks for any TransformerLens model. Each is a plain `(site, function)` pair."""
+"""Hooks for any model. Each is a plain TransformerLens `(site, function)` pair."""
 
-from fwh_mi.hooks.edits import ablate, keep, orthogonalize, patch, steer
-from fwh_mi.hooks.positions import Hook
-from fwh_mi.hooks.reading import activations, applied, capture
+from fwh_mi.backends.protocol import Hook
+from fwh_mi.hooks.attaching import applied
+from fwh_mi.hooks.edits import ablate, edit, keep, orthogonalize, patch, steer
+from fwh_mi.hooks.reading import activations, capture
 
 __all__ = [
     "Hook",
@@ -10,6 +11,7 @@ __all__ = [
     "activations",
     "applied",
     "capture",
+    "edit",
     "keep",
     "orthogonalize",
     "patch",

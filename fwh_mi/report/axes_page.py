@@ -2,22 +2,23 @@
 
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from fwh_mi.analysis import plots
-from fwh_mi.analysis.results import Audit
+from fwh_mi.estimators.evidence import SIGNIFICANCE
 from fwh_mi.report import shared
 from fwh_mi.report.page import Section, write_page
 from fwh_mi.report.summaries import axes_summary
 from fwh_mi.report.terminal import Grid, number
+from fwh_mi.results import AxesResults, Geometry
+from fwh_mi.scores import plots, verdicts
+from fwh_mi.scores.tables import Audit
 
 MOST_PAIRS_DRAWN = 15
 
 
-def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
-    summary, names = axes_summary(results), results["axes"]
+def write_axes_report(folder: Path, results: AxesResults) -> None:
+    summary, names = axes_summary(results), _found(results)
     answered = ", ".join(results["has_answers"]) or "none"
     scored = max(results["pairs_scored"].values())
     facts = [
@@ -32,6 +33,8 @@ def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
         Section(
             "Axes",
             summary.grids[0],
+            f"An axis gets a direction only if p is {SIGNIFICANCE} or less: the chance of so "
+            "consistent a difference if the labels meant nothing. "
             "R² is the ridge probe's, held out. Split-half is the direction's |cos| with itself "
             "across halves of the data. Probe cos is the probe's |cos| with the direction. Swap is "
             "1 if patching brings the donor's prediction, and 0 if it does nothing.",
@@ -41,47 +44,61 @@ def write_axes_report(folder: Path, results: dict[str, Any]) -> None:
         *([_depth(results)] if results["by_layer"] else []),
         *([_flips(results)] if results["flips"] else []),
         _audit(results),
-        shared.estimators(results["estimators"], results["encode"]),
+        *(
+            [shared.estimators(results["estimators"], results["encode"])]
+            if results["estimators"]
+            else []
+        ),
         *([shared.matrices(results, names)] if len(names) > 1 else []),
-        *([shared.steering(results)] if any(results["directed"].values()) else []),
+        *([shared.steering(results)] if names else []),
     ]
     write_page(folder, summary._replace(facts=facts), sections)
 
 
-def _cosines(results: dict[str, Any]) -> Section:
-    designs = {"Your pairs": results}
+def _found(geometry: Geometry) -> list[str]:
+    return [name for name in geometry["axes"] if geometry["directed"][name]]
+
+
+def _cosines(results: AxesResults) -> Section:
+    designs: dict[str, Geometry] = {"Your pairs": results}
     if "post_style" in results:
         designs = {"Crossed frames": results, "The post's style": results["post_style"]}
     figure, grid = plots.panels(len(designs), 2, 4.6, 3.4)
     for (left, right), (title, found) in zip(grid, designs.items(), strict=True):
-        names, cosines = found["axes"], found["abs_cos"]
-        plots.heatmap(left, cosines, names, names, f"{title}: |cos|")
-        pairs = sorted(combinations(range(len(names)), 2), key=lambda p: cosines[p[0]][p[1]])
-        pairs = pairs[-MOST_PAIRS_DRAWN:]
+        names, cosines = found["axes"], found["cos"]
+        plots.heatmap(left, cosines, names, names, f"{title}: cosine", signed=True)
+        pairs = list(combinations(map(names.index, _found(found)), 2))
+        pairs = sorted(pairs, key=lambda p: abs(cosines[p[0]][p[1]]))[-MOST_PAIRS_DRAWN:]
         for y, (i, j) in enumerate(pairs):
-            right.plot(found["abs_cos_interval"][i][j], [y, y], color=plots.COLOURS[0])
+            right.plot(found["cos_interval"][i][j], [y, y], color=plots.COLOURS[0])
             right.plot(cosines[i][j], y, "o", color=plots.COLOURS[0], markersize=4)
         for (kind, level), style in zip(found["chance"].items(), (":", "--", "-."), strict=False):
-            right.axvline(
-                level["p95"], color=plots.GREY, linestyle=style, label=kind.replace("_", "-")
-            )
+            line = {"color": plots.GREY, "linestyle": style, "linewidth": 0.8}
+            right.axvline(-level["p95"], **line)
+            right.axvline(level["p95"], label=kind.replace("_", "-"), **line)
         labels = [f"{plots.label(names[i], 14)}, {plots.label(names[j], 14)}" for i, j in pairs]
         right.set_yticks(range(len(pairs)), labels, size=8)
-        right.set(xlim=(0, 1), xlabel="|cos|")
-        right.legend(
-            title="Chance, 95th percentile", fontsize=7, title_fontsize=7, loc="lower right"
-        )
+        right.set(xlim=(-1, 1), xlabel="Cosine")
+    figure.legend(
+        *grid[0, 1].get_legend_handles_labels(),
+        title="95% of chance lies between these lines",
+        loc="outside lower center",
+        ncols=3,
+        frameon=False,
+    )
     return Section(
         "Angles between axes",
         figure,
-        "Left: |cos| between the axes' directions, where 0 is orthogonal. Right: the largest of "
-        "them, with 95% intervals from resampling groups. Chance is shown for directions drawn "
-        "evenly, drawn with the activations' covariance, and fitted with the sides exchanged in a "
-        "random half of the groups. A cosine to the right of all three lines is shared structure.",
+        "Left: the cosine between the axes' directions, each from side a to side b. 0 is "
+        "orthogonal, "
+        "and -1 is one line with the labels reversed. Right: the largest of them, with 95% "
+        "intervals from resampling groups. Chance is shown for directions drawn evenly, drawn with "
+        "the activations' covariance, and fitted with the sides exchanged in half of the groups. A "
+        "cosine outside all three is shared structure.",
     )
 
 
-def _post_style(results: dict[str, Any]) -> Section:
+def _post_style(results: AxesResults) -> Section:
     post = results["post_style"]
     rows = [
         [
@@ -101,7 +118,7 @@ def _post_style(results: dict[str, Any]) -> Section:
     )
 
 
-def _depth(results: dict[str, Any]) -> Section:
+def _depth(results: AxesResults) -> Section:
     depths = pd.DataFrame(results["by_layer"]).set_index("layer")
     figure, grid = plots.panels(1, 3, 3.2, 3.1)
     r2, overlap, swap = grid[0]
@@ -123,10 +140,11 @@ def _depth(results: dict[str, Any]) -> Section:
     )
 
 
-def _flips(results: dict[str, Any]) -> Section:
+def _flips(results: AxesResults) -> Section:
     answers = results["has_answers"]
     rows = [
-        [r["patched"], r["with"], *(f"{r[name]:.0%}" for name in answers)] for r in results["flips"]
+        [str(r["patched"]), str(r["with"]), *(f"{r[name]:.0%}" for name in answers)]
+        for r in results["flips"]
     ]
     return Section(
         "Behaviour",
@@ -138,13 +156,16 @@ def _flips(results: dict[str, Any]) -> Section:
     )
 
 
-def _audit(results: dict[str, Any]) -> Section:
-    frame = pd.DataFrame(results["audit"]).replace({"subspace": {"given": "ridge"}})
-    shown = Audit("", frame.set_index(["factor", "subspace"])).shown().reset_index()
+def _audit(results: AxesResults) -> Section:
+    frame = pd.DataFrame(results["audit"]).set_index(["factor", "subspace"])
+    shown = Audit("", frame).shown().reset_index().replace({"subspace": {"given": "ridge"}})
     return Section(
         "Is the probe safe to steer with?",
         Grid(list(shown.columns), shown.to_numpy().tolist()),
-        "The ridge probe, its repair (the probe times the covariance), the encode direction and a "
-        "random one, with 95% intervals. The angle is to the encode direction. A pass swaps at "
-        "least 80% as well as that direction, with at most 0.05 more collateral.",
+        "The ridge probe, its repair (the probe times the covariance) if that does better, the "
+        "encode "
+        "direction and a random one, with 95% intervals. The angle is to the encode direction, and "
+        "its interval is over refits of that direction. A pass needs evidence of the factor, "
+        f"{verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step that beats "
+        f"shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
     )

@@ -1,7 +1,6 @@
 """One self-contained HTML page, with its figures beside it as files."""
 
 import base64
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +9,8 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from fwh_mi import storage
-from fwh_mi.analysis.plots import render
 from fwh_mi.report.terminal import Grid, Summary
+from fwh_mi.scores.plots import render
 
 
 class Section(NamedTuple):
@@ -26,7 +25,7 @@ def write_page(folder: Path, summary: Summary, sections: Sequence[Section]) -> N
         if isinstance(figure, Figure):
             if summary.warning:
                 figure.suptitle(summary.warning.partition(":")[0], color="#b3261e", weight="bold")
-            stem = re.sub(r"[^a-z0-9]+", "-", heading.lower()).strip("-")
+            stem = storage.slug(heading)
             files = {kind: render(figure, kind) for kind in ("png", "pdf")}
             for kind, data in files.items():
                 storage.write_bytes(folder / "figures" / f"{stem}.{kind}", data)
@@ -35,4 +34,4 @@ def write_page(folder: Path, summary: Summary, sections: Sequence[Section]) -> N
     templates = Environment(loader=PackageLoader("fwh_mi.report", "."), autoescape=True)
     page = summary._asdict() | {"sections": sections}
     html = templates.get_template("page.html").render(page=page, images=images)
-    storage.write_bytes(folder / "report.html", html.encode())
+    storage.write_bytes(folder / storage.REPORT, html.encode())

@@ -1,12 +1,11 @@
 """The sections that the toy's report and the language report have in common."""
 
-from typing import Any
-
 import pandas as pd
 
-from fwh_mi.analysis import plots
 from fwh_mi.report.page import Section
 from fwh_mi.report.summaries import estimator_grid
+from fwh_mi.results import AxesResults, Scores, ToyResults
+from fwh_mi.scores import plots
 
 ESTIMATOR_CAPTION = (
     "Means over factors, on held-out data. R² is that of a probe refitted inside the subspace. "
@@ -18,11 +17,11 @@ ESTIMATOR_CAPTION = (
 )
 
 
-def estimators(found: dict[str, Any], encode: str, heading: str = "Estimators") -> Section:
+def estimators(found: dict[str, Scores], encode: str, heading: str = "Estimators") -> Section:
     return Section(heading, estimator_grid(found, encode), ESTIMATOR_CAPTION)
 
 
-def matrices(results: dict[str, Any], names: list[str]) -> Section:
+def matrices(results: ToyResults | AxesResults, names: list[str]) -> Section:
     shown = {results["encode"]: "encode", "ols": "decode", "ridge": "decode"}
     titles = {
         "overlap": "Overlap",
@@ -47,7 +46,7 @@ def matrices(results: dict[str, Any], names: list[str]) -> Section:
     )
 
 
-def steering(results: dict[str, Any]) -> Section:
+def steering(results: ToyResults | AxesResults) -> Section:
     figure, grid = plots.panels(1, 2, 4.4, 3.3)
     left, right = grid[0]
     for colour, (name, found) in zip(plots.COLOURS, results["steering"].items(), strict=False):

@@ -1,8 +1,11 @@
 """The headline facts and tables of each study, for the terminal and the top of its page."""
 
-from typing import Any
+import math
+from typing import cast
 
+from fwh_mi.errors import shortened
 from fwh_mi.report.terminal import Grid, Summary, number
+from fwh_mi.results import AxesResults, Scores, ToyResults
 
 SCORES = {
     "r2": "R²",
@@ -15,15 +18,18 @@ SCORES = {
 }
 
 
-def estimator_grid(estimators: dict[str, Any], encode: str) -> Grid:
+def estimator_grid(estimators: dict[str, Scores], encode: str) -> Grid:
     rows = [
-        [name + "*" * (name == encode), *(number(scores[key]) for key in SCORES)]
+        [
+            name + "*" * (name == encode),
+            *(number(cast(dict[str, float], scores)[key]) for key in SCORES),
+        ]
         for name, scores in estimators.items()
     ]
     return Grid(["* default encode", *SCORES.values()], rows)
 
 
-def toy_summary(results: dict[str, Any]) -> Summary:
+def toy_summary(results: ToyResults) -> Summary:
     training, world, untrained = results["training"], results["world"], results["untrained"]
     gap, worst = training["gap_closed"], min(training["gap_closed_per_factor"])
     factored, joint = results["predicted"]["factored"], results["predicted"]["joint"]
@@ -45,7 +51,8 @@ def toy_summary(results: dict[str, Any]) -> Summary:
     if (floor := results["collateral_floor"]) > 0.001:
         facts.append(f"The factors are coupled, so a perfect patch has collateral {floor:.3f}.")
     encode, count = results["encode"], len(world["factors"])
-    control = untrained["estimators"][encode] | {"overlap_with_encode": None}
+    control = untrained["estimators"][encode].copy()
+    control["overlap_with_encode"] = math.nan
     estimators = results["estimators"] | {"untrained": control}
     warning = None
     if not training["converged"]:
@@ -54,32 +61,44 @@ def toy_summary(results: dict[str, Any]) -> Summary:
             "model can fake a breakdown, so there is no verdict. Raise --steps."
         )
     title = (
-        f"{count} factor{'s' * (count > 1)} ({world['kind']}), {results['settings']['head']} head, "
-        f"at {results['site']}"
+        f"{count} factor{'s' * (count > 1)} ({world['kind']}), {results['settings']['arch']} with "
+        "a "
+        f"{results['settings']['head']} head, at {results['site']}"
     )
     return Summary(title, facts, [estimator_grid(estimators, encode)], results["verdict"], warning)
 
 
-def axes_summary(results: dict[str, Any]) -> Summary:
-    names, encode = results["axes"], results["estimators"][results["encode"]]["per_factor"]
-    ridge = results["estimators"]["ridge"]["per_factor"]
-    rows = [
-        [
+def axes_summary(results: AxesResults) -> Summary:
+    names, rows = results["axes"], []
+    for name in names:
+        row = [
             name,
-            " → ".join(results["sides"][name]) if results["directed"][name] else "sign-free",
-            *(number(results[key][name], 2) for key in ("ridge_r2", "reliability")),
-            number(ridge[name]["cosines_with_encode"][0], 2),
-            *(number(scores[name]["swap"], 2) for scores in (encode, ridge)),
+            f"no evidence (p {results['evidence'][name]:.2f})",
+            number(results["ridge_r2"][name], 2),
         ]
-        for name in names
-    ]
+        figures = [math.nan] * 4
+        if results["directed"][name]:
+            encode, ridge = (
+                results["estimators"][k]["per_factor"][name] for k in (results["encode"], "ridge")
+            )
+            row[1] = " → ".join(results["sides"][name])
+            figures = [
+                results["reliability"][name],
+                ridge["cosines_with_encode"][0],
+                encode["swap"],
+                ridge["swap"],
+            ]
+        rows.append([*row, *(number(figure, 2) for figure in figures)])
     header = ["axis", "direction", "R²", "split-half", "probe cos", "swap", "probe swap"]
-    grids = [Grid(header, rows)]
-    if 1 < len(names) <= 6:
-        cosines = zip(names, results["abs_cos"], strict=True)
-        grids.append(
-            Grid(["|cos|", *names], [[n, *(number(c, 2) for c in row)] for n, row in cosines])
-        )
+    grids, found = (
+        [Grid(header, rows)],
+        [n for n, name in enumerate(names) if results["directed"][name]],
+    )
+    if 1 < len(found) <= 6:
+        cosines = [[names[i], *(number(results["cos"][i][j], 2) for j in found)] for i in found]
+        grids.append(Grid(["cosine", *(names[i] for i in found)], cosines))
     title = f"{results['model']}, layer {results['layer']}: {results['site']}, last token"
-    notes = [] if "post_style" in results else results["notes"][:4]
+    notes = (
+        [] if "post_style" in results else [shortened(note, 400) for note in results["notes"][:6]]
+    )
     return Summary(title, notes, grids, results["verdict"])

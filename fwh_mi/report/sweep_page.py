@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,9 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from fwh_mi.analysis import plots
 from fwh_mi.report.page import Section, write_page
 from fwh_mi.report.terminal import Grid, Summary
+from fwh_mi.results import Scored, SweepResults
+from fwh_mi.scores import plots
 
 SPREAD = (
     " Lines join means over seeds, and bars span the seeds. A hollow marker is a model that did "
@@ -43,7 +44,7 @@ PANELS = {
 }
 COLOUR_OF = dict(zip(SOURCES.values(), (*plots.COLOURS[:3], plots.GREY), strict=True))
 COLOUR_OF |= {"model": plots.COLOURS[0], "beliefs": "black"}
-LINES: tuple[Any, ...] = ("-", "--", ":", "-.")
+LINES: Final = ("-", "--", ":", "-.")
 MARKERS = "os^Dv<>"
 OPEN_GAP = "Share of the gap still open"
 
@@ -81,6 +82,7 @@ PLANS = {
         (*USUAL[:2], OPEN_GAP),
         "One five-factor run, stopped at several points. Each thin line is one factor.",
     ),
+    "lstm": Plan("arch", None, USUAL, "Five factors, in a transformer and in an LSTM."),
     "chain": Plan("world", None, USUAL, "Five independent factors beside the chain."),
     "noise": Plan(
         "noise",
@@ -92,7 +94,7 @@ PLANS = {
 AXIS_NAMES = {"scale": "initial scale", "steps_taken": "step"}
 
 
-def write_sweep_report(folder: Path, name: str, results: dict[str, Any]) -> Summary:
+def write_sweep_report(folder: Path, name: str, results: SweepResults) -> Summary:
     frame, sections = pd.DataFrame(results["rows"]), []
     counts = frame.drop_duplicates("cell")["status"].str.partition(":")[0].value_counts()
     facts = ["Cells: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + "."]
@@ -132,7 +134,7 @@ def write_sweep_report(folder: Path, name: str, results: dict[str, Any]) -> Summ
     return summary
 
 
-def scoreboard_grid(board: list[dict[str, Any]]) -> Grid:
+def scoreboard_grid(board: list[Scored]) -> Grid:
     rows = []
     for claim in board:
         for n, check in enumerate(claim["checks"]):
@@ -164,10 +166,10 @@ def scoreboard_grid(board: list[dict[str, Any]]) -> Grid:
     )
 
 
-def _brief(value: Any) -> str:
+def _brief(value: str | float | None) -> str:
     if isinstance(value, str):
         return value
-    return "n/a" if pd.isna(value) else f"{float(f'{round(value, 4):.3g}'):zg}"
+    return "n/a" if value is None or pd.isna(value) else f"{float(f'{round(value, 4):.3g}'):zg}"
 
 
 def _figure(sweep: str, rows: pd.DataFrame, varied: list[str]) -> Section:

@@ -1,7 +1,7 @@
 """Summaries that fit one screen. Users' text is printed as text, never as markup or escapes."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.box import SIMPLE_HEAD
 from rich.console import Console
@@ -25,7 +25,7 @@ class Summary(NamedTuple):
     warning: str | None = None
 
 
-def number(value: Any, digits: int = 3) -> str:
+def number(value: float | None, digits: int = 3) -> str:
     return "n/a" if value is None or value != value else f"{value:z.{digits}f}"
 
 

@@ -1,25 +1,27 @@
 """The toy study's report."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
-from matplotlib.patches import Circle, Polygon
+from matplotlib.patches import Circle, Patch, Polygon
 
-from fwh_mi.analysis import plots
 from fwh_mi.report import shared
 from fwh_mi.report.page import Section, write_page
 from fwh_mi.report.summaries import toy_summary
 from fwh_mi.report.terminal import Grid, number
+from fwh_mi.results import Beliefs, ToyResults
+from fwh_mi.scores import plots
 
 TRIANGLE = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 
 
-def write_toy_report(folder: Path, results: dict[str, Any], beliefs: dict[str, Any]) -> None:
+def write_toy_report(folder: Path, results: ToyResults, beliefs: dict[str, Beliefs]) -> None:
     summary, encode = toy_summary(results), results["encode"]
-    settings = results["settings"] | results["training"]["recipe"]
-    scales = settings["initial scales"].items()
+    settings = {**results["settings"], **results["training"]["recipe"]}
+    scales = cast(dict[str, float], settings["initial scales"]).items()
     settings["initial scales"] = " and ".join(f"{scale:.2g} ({name})" for name, scale in scales)
     recipe = "Trained with " + ", ".join(f"{k} {v}" for k, v in settings.items() if v is not None)
     sections = [
@@ -37,11 +39,11 @@ def write_toy_report(folder: Path, results: dict[str, Any], beliefs: dict[str, A
     write_page(folder, summary._replace(facts=[*summary.facts, f"{recipe}."]), sections)
 
 
-def _contrast(results: dict[str, Any]) -> Section:
+def _contrast(results: ToyResults) -> Section:
     figure, grid = plots.panels(1, 1, 8, 3)
     axes, found = grid[0, 0], results["estimators"]
-    for shift, key, label in ((-0.2, "r2", "Reads it: R²"), (0.2, "swap", "Moves it: swap")):
-        heights = [scores[key] for scores in found.values()]
+    reads, moves = zip(*((scores["r2"], scores["swap"]) for scores in found.values()), strict=True)
+    for shift, heights, label in ((-0.2, reads, "Reads it: R²"), (0.2, moves, "Moves it: swap")):
         bars = axes.bar(np.arange(len(found)) + shift, heights, 0.38, label=label)
         axes.bar_label(bars, [number(height, 2) for height in heights], size=8)
     axes.set_xticks(range(len(found)), list(found))
@@ -55,7 +57,7 @@ def _contrast(results: dict[str, Any]) -> Section:
     )
 
 
-def _training(results: dict[str, Any]) -> Section:
+def _training(results: ToyResults) -> Section:
     training = results["training"]
     curve, chance, bayes = (
         pd.DataFrame(training["curve"]),
@@ -88,22 +90,21 @@ def _training(results: dict[str, Any]) -> Section:
     )
 
 
-def _variance(results: dict[str, Any]) -> Section:
+def _variance(results: ToyResults) -> Section:
     figure, grid = plots.panels(1, 2, 4.4, 3.1)
     left, right = grid[0]
     predicted, untrained = results["predicted"], results["untrained"]
+    factored, joint = predicted["factored"], predicted["joint"]
     curves = {
-        "model": (results, results["dims"], "-"),
-        "untrained": (untrained, untrained["dims"], "-"),
-        "beliefs, side by side": (predicted["factored"], predicted["factored"], "--"),
-        "beliefs, joint": (predicted["joint"], predicted["joint"], "--"),
+        f"model: {results['dims']['0.95']}": results["cumulative_variance"],
+        f"untrained: {untrained['dims']['0.95']}": untrained["cumulative_variance"],
+        f"beliefs, side by side: {factored['0.95']}": factored["cumulative_variance"],
+        f"beliefs, joint: {'≥' * joint['lower_bound']}{joint['0.95']}": joint[
+            "cumulative_variance"
+        ],
     }
-    for label, (source, dims, style) in curves.items():
-        shares, count = (
-            source["cumulative_variance"],
-            "≥" * dims.get("lower_bound", 0) + str(dims["0.95"]),
-        )
-        left.plot(range(1, len(shares) + 1), shares, style, label=f"{label}: {count}")
+    for (label, shares), style in zip(curves.items(), ("-", "-", "--", "--"), strict=True):
+        left.plot(range(1, len(shares) + 1), shares, style, label=label)
     left.axhline(0.95, color=plots.GREY, linewidth=0.8, linestyle=":")
     left.set(xscale="log", xlabel="Principal components", ylabel="Share of variance")
     left.legend(fontsize=7, loc="lower right", edgecolor="none")
@@ -139,7 +140,7 @@ def _variance(results: dict[str, Any]) -> Section:
     )
 
 
-def _beliefs(results: dict[str, Any], beliefs: dict[str, Any]) -> Section:
+def _beliefs(results: ToyResults, beliefs: dict[str, Beliefs]) -> Section:
     columns = min(len(beliefs), 5 if len(beliefs) <= 5 else 8)
     figure, grid = plots.panels(
         2 * -(-len(beliefs) // columns), columns, *[1.8 if columns <= 5 else 1.35] * 2
@@ -147,7 +148,7 @@ def _beliefs(results: dict[str, Any], beliefs: dict[str, Any]) -> Section:
     for axes in grid.flat:
         axes.set_axis_off()
     for n, (name, pair) in enumerate(beliefs.items()):
-        points, colours, outline = _plane(*pair)
+        points, colours, outline = _plane(*map(np.array, pair))
         titles = plots.label(name, 16), f"recovered, R² {results['r2'][name]:.2f}"
         for offset, (xy, title) in enumerate(zip(points, titles, strict=True)):
             axes = grid[n // columns * 2 + offset, n % columns]
@@ -169,9 +170,11 @@ def _beliefs(results: dict[str, Any], beliefs: dict[str, Any]) -> Section:
     )
 
 
-def _plane(true: Any, recovered: Any) -> tuple[list[Any], Any, Any]:
+def _plane(
+    true: np.ndarray, recovered: np.ndarray
+) -> tuple[list[np.ndarray], np.ndarray, Callable[..., Patch] | None]:
     """Both sets of beliefs in two dimensions, their colours, and a maker of the boundary."""
-    outline: Any = None
+    outline: Callable[..., Patch] | None = None
     if true.shape[1] == 3 and true.min() >= 0 and np.allclose(true.sum(1), 1):
         projection, outline = TRIANGLE, lambda **style: Polygon(TRIANGLE, **style)
     elif true.shape[1] == 3 and np.allclose(true[:, 0], 1):
@@ -185,7 +188,7 @@ def _plane(true: Any, recovered: Any) -> tuple[list[Any], Any, Any]:
     return [flat, recovered @ projection], colours, outline
 
 
-def _ridge_path(results: dict[str, Any]) -> Section:
+def _ridge_path(results: ToyResults) -> Section:
     path = pd.DataFrame(results["ridge_path"]).drop(columns="factor").groupby("penalty").mean()
     figure, grid = plots.panels(1, 1, 6, 3)
     for key, label in (("r2", "R²"), ("swap", "swap"), ("overlap", "overlap with encode")):
@@ -202,13 +205,13 @@ def _ridge_path(results: dict[str, Any]) -> Section:
     )
 
 
-def _factors(results: dict[str, Any]) -> Section:
+def _factors(results: ToyResults) -> Section:
     encode, ols = (results["estimators"][name]["per_factor"] for name in (results["encode"], "ols"))
     gaps = results["training"]["gap_closed_per_factor"]
     rows = [
-        [name, number(gap), number(results["r2"][name]), str(encode[name]["rank"])]
-        + [number(encode[name][key]) for key in ("r2", "variance_held", "swap")]
-        + [
+        [
+            *(name, number(gap), number(results["r2"][name]), str(encode[name]["rank"])),
+            *map(number, (encode[name]["r2"], encode[name]["variance_held"], encode[name]["swap"])),
             number(results["reliability"][name]),
             ", ".join(map(number, ols[name]["cosines_with_encode"])),
         ]

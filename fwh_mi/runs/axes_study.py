@@ -1,125 +1,175 @@
 """Everything that is measured on a language model's axes, and the verdict."""
 
+import math
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from fwh_mi.analysis import uncertainty
-from fwh_mi.analysis.study import Study
-from fwh_mi.design import Design
-from fwh_mi.geometry.angles import off_diagonal, overlap_matrix, paired_overlap
+import torch
+
+from fwh_mi.backends.protocol import Model
+from fwh_mi.backends.registry import backend_of
+from fwh_mi.data.design import Design
+from fwh_mi.designs import grammar, post_style_grammar
+from fwh_mi.estimators import resampling
+from fwh_mi.estimators.linear import refitter
+from fwh_mi.geometry.angles import off_diagonal, overlap, overlap_matrix
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.language.frames import grammar, post_style_grammar
+from fwh_mi.results import AxesResults, Depth, Geometry
 from fwh_mi.runs import measure
+from fwh_mi.study import Study
 
 RELIABLE = 0.7
+Cell = TypeVar("Cell")
 
 
 class AxesOutcome(NamedTuple):
-    results: dict[str, Any]
-    subspaces: dict[str, Subspace]
-    by_layer: dict[int, dict[str, Subspace]]
+    results: AxesResults
+    subspaces: dict[str, dict[str, Subspace]]  # By folder.
 
 
 def study_axes(
-    model: Any,
+    model: Model,
     design: Design | None = None,
     layer: int | None = None,
     every_layer: bool = False,
-    patching: bool = False,
+    extras: Sequence[str] = (),
     seed: int = 0,
 ) -> AxesOutcome:
     """With no design, the built-in grammar beside the post's style of pairs.
 
-    `layer` defaults to three quarters of the depth, which is 9 in GPT-2-small.
+    `layer` defaults to three quarters of the depth, which is 9 in GPT-2-small. `extras` may name
+    the estimators patching and sign_free.
     """
-    layer = model.cfg.n_layers * 3 // 4 if layer is None else layer
+    layer = backend_of(model).facts.layers * 3 // 4 if layer is None else layer
     built_in, design = design is None, design or grammar(model, seed)
-    depths, by_layer, known = [], {}, None
+    depths, saved, known = [], {}, None
     for n, at in enumerate(Study.by_layer(model, design, seed=seed) if every_layer else ()):
-        if not all(at.readings.within(name).xx.trace() > 0 for name in at.factors):
-            continue
-        by_layer[n] = at.encode()
-        swap, overlaps = at.swap().frame, overlap_matrix(list(by_layer[n].values()))
-        depths.append(
-            {"layer": n, "ridge_r2": at.r2(), "abs_cos": overlaps.sqrt().tolist()}
-            | {"overlap": measure.mean(off_diagonal(overlaps))}
-            | {"swap": {name: float(swap[name][name]) for name in at.factors}}
-        )
+        with at.unchanged():
+            saved[f"layer-{n}"] = _directions(at)
+            depths.append(_depth(at, n, saved[f"layer-{n}"]))
         if n == layer:
-            known = at.readings.x + at.readings.raw_offset
+            known = at.readings.raw(torch.arange(len(design.tokens)))
     study = Study(model, design, layer, seed=seed, activations=known)
-
-    writes = study.encode()
-    used = {str(subspace.origin.estimator) for subspace in writes.values()}
-    default = used.pop() if len(used) == 1 else "encode"
-    tried = {default: writes} | {name: study.decode(name) for name in ("ols", "ridge")}
-    if patching:
-        tried["patching"] = study.encode("patching")
-    results = {
-        "model": model.cfg.model_name,
-        "layer": layer,
-        "site": study.site,
-        "seed": seed,
-        "pairs_scored": {name: len(pairs.base) for name, pairs in study.bench.pairs.items()},
-        "has_answers": study.bench.outputs.names,
-        **_geometry(study),
-        "encode": default,
-        "estimators": {name: measure.scores(study, found, writes) for name, found in tried.items()},
-        "audit": measure.records(study.audit(tried["ridge"])),
-        "steering": measure.steering(study, {"encode": writes, "ridge": tried["ridge"]}),
-        "flips": measure.records(study.flips()) if study.bench.outputs.names else [],
-        "by_layer": depths,
-    }
+    with study.unchanged():
+        writes = saved[""] = _directions(study)
+        tried = {"mean_difference": writes}
+        tried |= {name: study.decode(name, factors=writes) for name in ("ols", "ridge")}
+        if "patching" in extras:
+            tried["patching"] = study.encode("patching", factors=writes)
+        if "sign_free" in extras:
+            tried["sign_free"] = saved["sign_free"] = study.encode("sign_free")
+        answered = study.bench.predictions.names
+        results = AxesResults(
+            **_geometry(study, writes),
+            model=str(study.readings.origin.model),
+            layer=layer,
+            site=study.site,
+            seed=seed,
+            routes=study.runner.taken,
+            pairs_scored={name: len(pairs.base) for name, pairs in study.bench.pairs.items()},
+            has_answers=answered,
+            encode="mean_difference",
+            estimators={
+                k: measure.scores(study, each, writes) for k, each in tried.items() if each
+            },
+            audit=measure.records(study.audit(dict.fromkeys(study.factors) | tried["ridge"])),
+            steering=measure.steering(study, {"encode": writes, "ridge": tried["ridge"]})
+            if writes
+            else {},
+            flips=measure.records(study.flips(writes)) if answered and writes else [],
+            by_layer=depths,
+            verdict="",
+        )
     if built_in:
-        results["post_style"] = _geometry(
-            Study(model, post_style_grammar(model, seed), layer, seed=seed)
-        )
+        styled = Study(model, post_style_grammar(model, seed), layer, seed=seed)
+        with styled.unchanged():
+            results["post_style"] = _geometry(styled, _directions(styled))
     results["verdict"] = verdict(results)
-    return AxesOutcome(results, writes, by_layer)
+    return AxesOutcome(results, saved)
 
 
-def verdict(results: dict[str, Any]) -> str:
-    names, cosines = results["axes"], results["abs_cos"]
-    sentences = []
-    if shaky := [name for name in names if results["reliability"][name] < RELIABLE]:
+def verdict(results: AxesResults) -> str:
+    names, cosines = results["axes"], results["cos"]
+    rows = {(row["factor"], row["subspace"]): row for row in results["audit"]}
+    found, sentences = [name for name in names if results["directed"][name]], []
+    for name in names:
+        outcome, _, reason = str(rows[name, "encode"]["verdict"]).partition(": ")
+        if outcome != "pass":
+            lead = {"no evidence": "No evidence of {}", "fail": "The direction of {} fails"}
+            sentences.append(
+                f"{lead.get(outcome, f'The direction of {{}} is {outcome}').format(name)}: "
+                f"{reason}."
+            )
+    if len(found) < len(names):
+        sentences.append(
+            "No direction is saved without evidence. If some pairs face the other way, --orient "
+            "turns them; --sign-free gives their main axis, whatever the labels."
+        )
+    if shaky := [name for name in found if results["reliability"][name] < RELIABLE]:
         sentences.append(f"Not reliable across halves of the data: {', '.join(shaky)}.")
-    if sign_free := [name for name in names if not results["directed"][name]]:
-        sentences.append(
-            f"The sides of {', '.join(sign_free)} have no consistent direction, so the sign-free "
-            "vary_one subspace stands in; --orient COLUMN turns the pairs to agree."
-        )
-    if len(names) > 1:
-        largest, i, j = max((cosines[i][j], i, j) for i, j in combinations(range(len(names)), 2))
+    for role, subject in (("encode", "The direction"), ("given", "The ridge probe")):
+        for outcome, wording in (("pass", "passes"), ("fail", "fails"))[: 1 + (role == "given")]:
+            if axes := [name for name in found if rows[name, role]["outcome"] == outcome]:
+                sentences.append(f"{subject} {wording} the steering audit on {', '.join(axes)}.")
+    if len(found) > 1:
+        i, j = max(combinations(map(names.index, found), 2), key=lambda p: abs(cosines[p[0]][p[1]]))
         chance = results["chance"]["covariance_matched"]["p95_of_largest"]
-        side = "within" if largest <= chance else "above"
         sentences.append(
-            f"The largest |cos| is {largest:.2f} ({names[i]}, {names[j]}), "
-            f"{side} covariance-matched chance for the largest ({chance:.2f})."
+            f"The closest axes are {names[i]} and {names[j]}, at cosine {cosines[i][j]:+.2f}; "
+            f"random directions in these activations reach ±{chance:.2f}."
         )
-    given = [row for row in results["audit"] if row["subspace"] == "given"]
-    for start, wording in (
-        ("pass", "passes"),
-        ("fail", "fails"),
-        ("unclear", "cannot be judged by"),
-    ):
-        if axes := [row["factor"] for row in given if row["verdict"].startswith(start)]:
-            sentences.append(f"The ridge probe {wording} the steering audit on {', '.join(axes)}.")
     return " ".join(sentences)
 
 
-def _geometry(study: Study) -> dict[str, Any]:
-    writes, factors = study.encode(), study.design.factors
-    refits = [uncertainty.resampled(study.readings, found, study.seed) for found in writes.values()]
-    return {
-        "axes": study.factors,
-        "sides": {name: factor.sides for name, factor in factors.items()},
-        "directed": study.readings.directed,
-        "abs_cos": overlap_matrix(list(writes.values())).sqrt().tolist(),
-        "abs_cos_interval": [
-            [uncertainty.interval(paired_overlap(a, b).sqrt()) for b in refits] for a in refits
-        ],
-        "ridge_r2": study.r2(),
-        "reliability": measure.reliabilities(study, writes, power=0.5),
-        "chance": measure.chance_levels(study, writes, power=0.5),
-        "notes": list(study.design.notes),
-    }
+def _directions(study: Study) -> dict[str, Subspace]:
+    return study.encode(factors=[name for name, test in study.evidence().items() if test.found])
+
+
+def _table(
+    study: Study, writes: Mapping[str, Subspace], cell: Callable[[str, str], Cell], blank: Cell
+) -> list[list[Cell]]:
+    names = study.factors
+    return [[cell(a, b) if a in writes and b in writes else blank for b in names] for a in names]
+
+
+def _depth(study: Study, layer: int, writes: Mapping[str, Subspace]) -> Depth:
+    swap = study.swap(writes).frame if writes else {}
+    varied = all(map(study.readings.varies, study.factors))
+    return Depth(
+        layer=layer,
+        ridge_r2=study.r2() if varied else dict.fromkeys(study.factors, math.nan),
+        abs_cos=_table(study, writes, lambda a, b: overlap(writes[a], writes[b]) ** 0.5, math.nan),
+        overlap=measure.mean(off_diagonal(overlap_matrix(list(writes.values())))),
+        swap={n: float(swap[n][n]) if n in writes else math.nan for n in study.factors},
+    )
+
+
+def _geometry(study: Study, writes: Mapping[str, Subspace]) -> Geometry:
+    fits = {}
+    for name, found in writes.items():
+        refits = resampling.resampled(study.readings.fit[name], refitter(found), 1, study.seed)[
+            ..., 0
+        ]
+        fits[name] = refits * (refits @ found.basis).sign()  # A refit's own sign is arbitrary.
+    signed, blank = study.cosines(writes).frame if writes else {}, (math.nan, math.nan)
+    cosines = _table(study, writes, lambda a, b: float(signed[a][b]), math.nan)
+    return Geometry(
+        axes=study.factors,
+        sides={name: list(factor.sides or ()) for name, factor in study.design.factors.items()},
+        evidence={name: test.p for name, test in study.evidence().items()},
+        directed={name: name in writes for name in study.factors},
+        cos=cosines,
+        cos_interval=_table(
+            study, writes, lambda a, b: resampling.interval((fits[a] * fits[b]).sum(1)), blank
+        ),
+        abs_cos=[[abs(cosine) for cosine in row] for row in cosines],
+        abs_cos_interval=_table(
+            study, writes, lambda a, b: resampling.interval((fits[a] * fits[b]).sum(1).abs()), blank
+        ),
+        ridge_r2=study.r2(),
+        reliability=dict.fromkeys(study.factors, math.nan)
+        | measure.reliabilities(study, writes, 0.5),
+        chance=measure.chance_levels(study, writes, power=0.5),
+        notes=list(study.design.notes),
+    )

@@ -3,25 +3,26 @@
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, no_type_check
 
 from fwh_mi import storage
+from fwh_mi.backends.loading import load_model
 from fwh_mi.errors import InputError
-from fwh_mi.models.pretrained import load_model
-from fwh_mi.models.run import describe
-from fwh_mi.models.training import NotConvergedWarning, train
+from fwh_mi.results import AxesResults, ToyResults
 from fwh_mi.runs.axes_study import study_axes
 from fwh_mi.runs.grids import Point
 from fwh_mi.runs.toy_study import study_toy
 from fwh_mi.settings import METHOD, Analysis, Training
+from fwh_mi.toys.run import describe
+from fwh_mi.toys.training import NotConvergedWarning, train
 from fwh_mi.worlds.specs import make_world, world_from_spec
 
-Outcome = dict[str, Any] | BaseException
+Outcome = ToyResults | AxesResults | BaseException
 
 
 class Cell(NamedTuple):
     point: Point
-    config: dict[str, Any]  # Plain data, with a user's operators inside, so no disk is shared.
+    config: storage.Json  # Plain data, with a user's operators inside, so no disk is shared.
     key: str
 
     @classmethod
@@ -36,7 +37,7 @@ class Cell(NamedTuple):
         return f"{self.key}  {self.point.label()}"
 
 
-def compute(config: dict[str, Any], folder: Path | None, device: str) -> dict[str, Any]:
+def compute(config: storage.Json, folder: Path | None, device: str) -> ToyResults | AxesResults:
     if "training" not in config:
         model = load_model(config["model"], device)
         return study_axes(model, layer=config["layer"], seed=config["seed"]).results
@@ -57,7 +58,7 @@ def run_cells(
     }
     todo = list({cell.key: cell for cell in cells if cell.key not in outcomes}.values())
     log(f"{len(outcomes)} cells finished, {len(todo)} to run")
-    finished = _on_dask(todo, device, scheduler) if scheduler else _here(todo, device, out)
+    finished = _on_dask(todo, device, scheduler, log) if scheduler else _here(todo, device, out)
     for count, (cell, outcome) in enumerate(finished, 1):
         if isinstance(outcome, dict):
             storage.write_json(cell.path(out), "results", outcome)
@@ -69,7 +70,9 @@ def run_cells(
 
 
 def status(outcome: Outcome) -> str:
-    return outcome.get("status", "done") if isinstance(outcome, dict) else f"FAILED: {outcome!r}"
+    return (
+        str(outcome.get("status", "done")) if isinstance(outcome, dict) else f"FAILED: {outcome!r}"
+    )
 
 
 def _here(cells: list[Cell], device: str, out: Path) -> Iterator[tuple[Cell, Outcome]]:
@@ -82,7 +85,32 @@ def _here(cells: list[Cell], device: str, out: Path) -> Iterator[tuple[Cell, Out
         yield cell, outcome
 
 
-def _on_dask(cells: list[Cell], device: str, address: str) -> Iterator[tuple[Cell, Outcome]]:
+@no_type_check
+def _portable(method: dict[str, int], device: str) -> Callable[..., object]:
+    """A task that travels as code, so that no scheduler needs this package, and any worker that
+    lacks it or has another method says so."""
+
+    @no_type_check
+    def compute_cell(config):  # noqa: ANN001, ANN202
+        try:
+            from fwh_mi import settings
+            from fwh_mi.runs import cells
+        except ImportError as error:
+            raise RuntimeError(
+                f"a worker cannot import fwh_mi; install it there ({error})"
+            ) from None
+        if method != settings.METHOD:
+            raise RuntimeError(
+                f"a worker has {settings.METHOD}, not {method}; install this fwh_mi there"
+            )
+        return cells.compute(config, None, device)
+
+    return compute_cell
+
+
+def _on_dask(
+    cells: list[Cell], device: str, address: str, log: Callable[[str], None]
+) -> Iterator[tuple[Cell, Outcome]]:
     try:
         from distributed import Client, as_completed
     except ImportError as error:
@@ -94,7 +122,10 @@ def _on_dask(cells: list[Cell], device: str, address: str) -> Iterator[tuple[Cel
             f"no Dask scheduler answers at {address}; start one, or drop --scheduler"
         ) from error
     with client:
-        futures = {client.submit(compute, c.config, None, device, pure=False): c for c in cells}
+        if cells and not client.nthreads():
+            log(f"The scheduler at {address} has no workers. Waiting for one; Ctrl-C stops.")
+        task = _portable(dict(METHOD), device)
+        futures = {client.submit(task, cell.config, pure=False): cell for cell in cells}
         for future in as_completed(futures, loop=client.loop):
             outcome: Outcome
             try:

@@ -1,89 +1,89 @@
-"""A command's output folder: one writer at a time, and no finished run lost."""
+"""A command's output folder: one writer at a time, and no finished run or user's file lost."""
 
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from fwh_mi import storage
 from fwh_mi.errors import InputError, require
+from fwh_mi.geometry.subspace import Subspace
+from fwh_mi.runs import ledger
+from fwh_mi.storage import CHECKPOINT, CONFIG, MODEL, REPORT, RESULTS
 
-CONFIG, RESULTS, STAGING = "config.json", "results.json", ".replacement"
-# In the order in which a replacement moves in. results.json marks a run as finished.
-OWNED = (
-    *(CONFIG, "checkpoint.safetensors", "model.safetensors"),
-    *("subspaces", "figures", "report.html", RESULTS),
-)
+
+class Work(NamedTuple):
+    run: Path  # For the configuration and the model.
+    reports: Path  # For all else. It moves in once it holds results.json.
+
+    @property
+    def finished(self) -> bool:
+        return storage.holds(self.run / RESULTS, "results")
 
 
 @contextmanager
-def run_folder(out: Path, config: Mapping[str, Any], overwrite: bool) -> Iterator[Path]:
-    """The folder to work in. It may hold this same run already, unfinished or finished.
+def run_folder(out: Path, config: Mapping[str, object], overwrite: bool) -> Iterator[Work]:
+    """Where to work. `out` may hold this same run already, unfinished or finished.
 
     A replacement is built apart, and moves in only once it is whole.
     """
     with storage.locked(out):
-        _move_in(out)
-        for folder in (out, out / "figures", out / "subspaces"):
-            storage.remove_partial_files(folder)
-        taken = any((out / name).exists() for name in OWNED)
-        work = out
-        resumable = _is_same_run(out, config) and not (out / RESULTS).exists()
-        if taken and overwrite and not resumable:
-            work = out / STAGING
-            if work.exists() and not _is_same_run(work, config):
-                shutil.rmtree(work)
-        elif taken:
+        ledger.publish(out)
+        storage.remove_partial_files(out)
+        staging = out / ledger.STAGING
+        work = Work(out, staging)
+        if not storage.holds(out / CONFIG, "run"):
+            for name in (CONFIG, MODEL, CHECKPOINT, REPORT, RESULTS, "figures", "subspaces"):
+                require(
+                    not (out / name).exists(),
+                    f"{out} holds no run, and its {name} is not ours to replace; choose another "
+                    "--out",
+                )
+        elif changed := _differences(out, config):
             advice = "choose another --out, or pass --overwrite"
-            require(
-                (out / CONFIG).exists(), f"{out} holds files that a run would replace; {advice}"
+            require(overwrite, f"{out} holds a run with other {', '.join(changed)}; {advice}")
+            work = Work(staging, staging)
+        elif overwrite and work.finished:
+            work = Work(staging, staging)
+        if not work.finished:
+            ledger.require_free(out, [REPORT, RESULTS], ledger.written(out))
+            resumable = (
+                work.run == staging
+                and (staging / CONFIG).exists()
+                and not _differences(staging, config)
             )
-            changed = _differences(storage.read_json(out / CONFIG, "run"), config)
-            require(not changed, f"{out} holds a run with other {', '.join(changed)}; {advice}")
-        if not (work / CONFIG).exists():
-            storage.write_json(work / CONFIG, "run", config)
+            if staging.exists() and not resumable:
+                shutil.rmtree(staging)
+        if not (work.run / CONFIG).exists():
+            storage.write_json(work.run / CONFIG, "run", config)
         try:
             yield work
         except InputError:
-            if [path.name for path in work.iterdir() if path.name in OWNED] == [CONFIG]:
-                # Nothing was made, so the corrected command may come here.
-                (work / CONFIG).unlink()
+            if not any((work.run / name).exists() for name in (MODEL, CHECKPOINT, RESULTS)):
+                (work.run / CONFIG).unlink()  # Nothing was made, so a corrected command may come.
             raise
-        _move_in(out)
+        ledger.publish(out)
 
 
-def finished_results(folder: Path) -> dict[str, Any] | None:
-    return storage.read_json(folder / RESULTS, "results") if (folder / RESULTS).exists() else None
+@contextmanager
+def sweep_folder(out: Path) -> Iterator[Path]:
+    """Where to write a sweep's report, which replaces only that sweep's last one."""
+    require(
+        not storage.holds(out / CONFIG, "run"), f"{out} holds a run; choose another --out or name"
+    )
+    ledger.publish(out)
+    ledger.require_free(out, [REPORT, RESULTS], ledger.written(out))
+    shutil.rmtree(out / ledger.STAGING, ignore_errors=True)
+    yield out / ledger.STAGING
+    ledger.publish(out)
 
 
-def save_subspaces(folder: Path, subspaces: Mapping[str, Any]) -> None:
+def save_subspaces(folder: Path, subspaces: Mapping[str, Subspace]) -> None:
     for name, subspace in subspaces.items():
         subspace.save(folder / f"{storage.file_stem(name)}.safetensors")
 
 
-def _is_same_run(folder: Path, config: Mapping[str, Any]) -> bool:
-    try:
-        return not _differences(storage.read_json(folder / CONFIG, "run"), config)
-    except InputError:
-        return False
-
-
-def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def _differences(folder: Path, wanted: Mapping[str, object]) -> list[str]:
+    stored = storage.read_json(folder / CONFIG, "run")
     return [f"{key} settings" for key in wanted if stored.get(key) != wanted[key]]
-
-
-def _move_in(out: Path) -> None:
-    """Safe to repeat, so a command that was killed midway is completed by the next."""
-    staging = out / STAGING
-    if not (staging / RESULTS).exists():
-        return
-    if (staging / CONFIG).exists():
-        for name in reversed(OWNED):
-            if (out / name).is_dir():
-                shutil.rmtree(out / name)
-            (out / name).unlink(missing_ok=True)
-    for name in OWNED:
-        if (staging / name).exists():
-            (staging / name).replace(out / name)
-    shutil.rmtree(staging)

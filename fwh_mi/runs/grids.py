@@ -5,13 +5,13 @@ import tomllib
 from dataclasses import fields
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fwh_mi import storage
 from fwh_mi.errors import InputError, first_problem, require
-from fwh_mi.settings import Training, WorldSettings
+from fwh_mi.settings import Training, WorldSettings, validated
 
 MAX_CELLS = 10_000
 
@@ -19,13 +19,13 @@ MAX_CELLS = 10_000
 class Grid(BaseModel):
     """Every combination of the lists in `grid`, with the fixed `settings`, for each seed."""
 
-    model_config = ConfigDict(extra="forbid")
-    grid: dict[str, list[Any]] = {}
-    settings: dict[str, Any] = {}
+    model_config = ConfigDict(extra="forbid", strict=True)
+    grid: dict[str, list[object]] = {}
+    settings: dict[str, object] = {}
     seeds: int = Field(default=3, ge=1)
 
 
-def _grid(seeds: int, **values: Any) -> Grid:
+def _grid(seeds: int, **values: object) -> Grid:
     varied = {key: value for key, value in values.items() if isinstance(value, list)}
     return Grid(
         grid=varied, settings={k: v for k, v in values.items() if k not in varied}, seeds=seeds
@@ -46,6 +46,7 @@ BUILT_IN = {
     "init": [_grid(3, init_scale=[0.005, 0.02, 0.04, None])],
     # The schedule does not depend on the budget, so a short run is the start of a long one.
     "dynamics": [_grid(1, steps=[25, 50, 100, 200, 400, 800, Training.steps])],
+    "lstm": [_grid(3, arch=["transformer", "lstm"])],
     "chain": [_grid(1, world=["independent", "chain"])],
     "noise": [_grid(1, noise=[0.1, 0.2, 0.5], steps=[400, 2000], world="noise")],
     "gpt2": [_grid(3, model="gpt2", layer=9)],
@@ -54,7 +55,7 @@ BUILT_IN = {
 
 class Point(NamedTuple):
     sweep: str
-    values: dict[str, Any]  # What the grid set, the seed included.
+    values: dict[str, object]  # What the grid set, the seed included.
     toy: tuple[WorldSettings, Training] | None  # None for the language study.
 
     def label(self) -> str:
@@ -77,7 +78,7 @@ def points(name: str, first_seed: int, seeds: int | None) -> list[Point]:
                 *grid.grid.values(), range(first_seed, first_seed + count)
             ):
                 values = dict(zip(grid.grid, chosen, strict=True)) | grid.settings | {"seed": seed}
-                toy = None if name == "gpt2" else _settings(values, Path(name).parent)
+                toy = None if name == "gpt2" else _settings(values, name)
                 found.append(Point(Path(name).stem, values, toy))
     except ValidationError as error:
         raise InputError(f"{name}: {first_problem(error)}") from error
@@ -104,10 +105,10 @@ def _read(path: Path) -> Grid:
     return grid
 
 
-def _settings(values: dict[str, Any], folder: Path) -> tuple[WorldSettings, Training]:
+def _settings(values: dict[str, object], name: str) -> tuple[WorldSettings, Training]:
     if "world_file" in values:
-        values = values | {"world_file": folder / str(values["world_file"])}
-    # Each class takes its own keys and ignores the other's.
-    return TypeAdapter(WorldSettings).validate_python(values), TypeAdapter(
-        Training
-    ).validate_python(values)
+        values = values | {"world_file": Path(name).parent / str(values["world_file"])}
+    try:
+        return validated(WorldSettings, values), validated(Training, values)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error

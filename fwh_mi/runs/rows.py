@@ -1,9 +1,10 @@
 """One flat row of headline figures for each cell of a sweep."""
 
-from typing import Any
+from typing import cast
 
 import pandas as pd
 
+from fwh_mi.results import AxesResults, Row, ToyResults
 from fwh_mi.runs.cells import Cell, Outcome, status
 from fwh_mi.runs.measure import mean
 
@@ -11,9 +12,9 @@ SCORES = ("r2", "overlap", "max_cosine", "e1", "e4_off_diagonal", "swap", "colla
 WITH_CURVES = ("joint", "dynamics")
 
 
-def row(cell: Cell, outcome: Outcome) -> dict[str, Any]:
+def row(cell: Cell, outcome: Outcome) -> Row:
     point = cell.point
-    found = {
+    found: Row = {
         "sweep": point.sweep,
         "label": point.label(),
         "cell": cell.key,
@@ -25,7 +26,7 @@ def row(cell: Cell, outcome: Outcome) -> dict[str, Any]:
         found["factors"] = len(spec.get("factors") or spec["variants"])
     if not isinstance(outcome, dict):
         return found
-    found |= _toy(outcome) if point.toy else _axes(outcome)
+    found |= _toy(cast(ToyResults, outcome)) if point.toy else _axes(cast(AxesResults, outcome))
     half_way = pd.DataFrame({k: s["collateral_half_way"] for k, s in outcome["steering"].items()})
     # Estimators are compared on the factors that every one of them can steer that far.
     found |= half_way.astype(float).dropna().mean().add_suffix("_steering_collateral").to_dict()
@@ -33,12 +34,12 @@ def row(cell: Cell, outcome: Outcome) -> dict[str, Any]:
     if point.sweep in WITH_CURVES:
         found["curve"] = [
             [p["step"], *(round(g, 4) for g in (p["gap"], *p["per_factor"]))]
-            for p in outcome["training"]["curve"]
+            for p in cast(ToyResults, outcome)["training"]["curve"]
         ]
     return {key: float(f"{v:.6g}") if isinstance(v, float) else v for key, v in found.items()}
 
 
-def _toy(results: dict[str, Any]) -> dict[str, Any]:
+def _toy(results: ToyResults) -> Row:
     training, estimators, encode = results["training"], results["estimators"], results["encode"]
     sources = {name: estimators[name] for name in ("vary_one", "ols", "ridge")}
     sources |= {
@@ -51,7 +52,7 @@ def _toy(results: dict[str, Any]) -> dict[str, Any]:
     return {
         "encode": encode,
         "steps_taken": training["steps"],
-        "scale": training["recipe"]["initial scales"]["others"],
+        "scale": cast(dict[str, float], training["recipe"]["initial scales"])["others"],
         "gap": training["gap_closed"],
         "worst_gap": min(training["gap_closed_per_factor"]),
         "worst_r2": min(results["r2"].values()),
@@ -62,14 +63,14 @@ def _toy(results: dict[str, Any]) -> dict[str, Any]:
         "vary_one_dims_sum": results["vary_one_dims"]["sum"],
         "vary_one_dims_union": results["vary_one_dims"]["union"],
         "ols_cosine_with_encode": mean(cosines),
-    } | {f"{name}_{key}": scores[key] for name, scores in sources.items() for key in SCORES}
+    } | {f"{name}_{key}": dict(scores)[key] for name, scores in sources.items() for key in SCORES}
 
 
-def _axes(results: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+def _axes(results: AxesResults) -> Row:
+    found: Row = {}
     for prefix, source in (("", results), ("post_style_", results["post_style"])):
         found[f"{prefix}worst_r2"] = min(source["ridge_r2"].values())
-        found[f"{prefix}largest_cos"] = max(
-            c for i, line in enumerate(source["abs_cos"]) for c in line[:i]
-        )
+        found[f"{prefix}largest_cos"] = pd.Series(
+            [c for i, line in enumerate(source["abs_cos"]) for c in line[:i]], dtype=float
+        ).max()
     return found

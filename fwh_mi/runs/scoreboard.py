@@ -6,18 +6,23 @@ Only converged cells count, except where a claim is about training that falls sh
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import pandas as pd
+
+from fwh_mi.results import Judged, Row, Scored
+
+Where = Mapping[str, object]
 
 
 class Check(NamedTuple):
     what: str
     column: str
-    where: dict[str, Any]
+    where: Where
     low: float = -math.inf
     high: float = math.inf
-    less: tuple[str, dict[str, Any]] | None = None  # Subtract this column's mean over these rows.
+    less: tuple[str, Where] | None = None  # Subtract this column's mean over these rows.
     every: str | None = None  # Must hold at each value of this column, and for each head.
     converged_only: bool = True
 
@@ -28,21 +33,28 @@ class Claim(NamedTuple):
     checks: list[Check]
 
 
-def _near(what: str, column: str, where: dict[str, Any], value: float, **more: Any) -> Check:
+def _near(
+    what: str,
+    column: str,
+    where: Where,
+    value: float,
+    every: str | None = None,
+    converged_only: bool = True,
+) -> Check:
     """Within a fifth of the published figure."""
     low, high = sorted((0.8 * value, 1.2 * value))
-    return Check(what, column, where, low, high, **more)
+    return Check(what, column, where, low, high, every=every, converged_only=converged_only)
 
 
-def _at(factors: int, head: str = "joint") -> dict[str, Any]:
+def _at(factors: int, head: str = "joint") -> Where:
     return {"sweep": "factors", "factors": factors, "head": head}
 
 
-def _wide(d_model: int, factors: int = 8) -> dict[str, Any]:
+def _wide(d_model: int, factors: int = 8) -> Where:
     return {"sweep": "width", "factors": factors, "d_model": d_model}
 
 
-def _noisy(noise: float, steps: int = 2000) -> dict[str, Any]:
+def _noisy(noise: float, steps: int = 2000) -> Where:
     return {"sweep": "noise", "noise": noise, "steps": steps}
 
 
@@ -118,8 +130,8 @@ CLAIMS = [
 # fmt: on
 
 
-def scoreboard(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    frame, board = pd.DataFrame(rows), []
+def scoreboard(rows: list[Row]) -> list[Scored]:
+    frame, board = pd.DataFrame(rows), list[Scored]()
     for claim in CLAIMS:
         checks = [_judge(frame, check) for check in claim.checks]
         held = [check["holds"] for check in checks]
@@ -136,7 +148,7 @@ def scoreboard(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return board
 
 
-def _judge(frame: pd.DataFrame, check: Check) -> dict[str, Any]:
+def _judge(frame: pd.DataFrame, check: Check) -> Judged:
     values = _values(frame, check.column, check.where, check.converged_only)
     if check.less:
         values -= _values(frame, *check.less, check.converged_only).mean()
@@ -154,9 +166,7 @@ def _judge(frame: pd.DataFrame, check: Check) -> dict[str, Any]:
     }
 
 
-def _values(
-    frame: pd.DataFrame, column: str, where: dict[str, Any], converged_only: bool
-) -> pd.Series:
+def _values(frame: pd.DataFrame, column: str, where: Where, converged_only: bool) -> pd.Series:
     """NaN for a cell that failed, or that does not count."""
     frame = frame.reindex(columns=list({*frame.columns, *where, column, "status"}))
     for key, value in where.items():

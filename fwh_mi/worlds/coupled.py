@@ -1,7 +1,6 @@
 """The paper's two worlds whose next token is not a product of independent sub-tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -67,7 +66,7 @@ class Chain(Coupled):
             variants.append(options[-variants[-1][0].alphabet :] if variants else options[:1])
         return Chain(variants)
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, object]:
         variants = [[variant.spec() for variant in options] for options in self.variants]
         return {"kind": self.kind, "seed": self.seed, "variants": variants}
 
@@ -134,7 +133,7 @@ class Noisy(Coupled):
             for n, unit in enumerate(units)
         ]
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, object]:
         return super().spec() | {"noise": self.noise}
 
     def _filter(

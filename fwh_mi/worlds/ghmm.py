@@ -1,7 +1,6 @@
 """One factor: a generalized hidden Markov model, and its exact filter."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -22,7 +21,7 @@ class GHMM:
     stationary belief.
     """
 
-    def __init__(self, operators: Any, start: Any = None, name: str = "factor") -> None:
+    def __init__(self, operators: object, start: object = None, name: str = "factor") -> None:
         self.name = name
         self.operators: Float[Tensor, "token state state"] = as_float64(
             operators, "operators"
@@ -61,7 +60,7 @@ class GHMM:
             mass = moved[chances > TOLERANCE]
         return levels
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, object]:
         operators, start = self.operators.tolist(), self.start.tolist()
         return {"name": self.name, "operators": operators, "start": start}
 

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -16,7 +16,7 @@ from fwh_mi.worlds.world import World
 
 
 class FactorSpec(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", strict=True)
     operators: list[list[list[float]]]
     start: list[float] | None = None
     name: str = "factor"
@@ -29,7 +29,7 @@ class FactorSpec(BaseModel):
 
 
 class WorldSpec(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", strict=True)
     kind: Literal["independent", "chain", "noise"] = "independent"
     factors: list[FactorSpec] = []
     variants: list[list[FactorSpec]] = []
@@ -48,7 +48,7 @@ class WorldSpec(BaseModel):
         return self
 
 
-def world_from_spec(content: Any) -> World:
+def world_from_spec(content: object) -> World:
     try:
         spec = WorldSpec.model_validate(content)
     except ValidationError as error:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fwh_mi.design import Design, Factor
+from fwh_mi.data.design import Design, Factor, Reader
 from fwh_mi.errors import require, require_range, require_type
 from fwh_mi.settings import MAX_FACTORS, MAX_JOINT_VOCABULARY, WorldSettings
 from fwh_mi.worlds.codes import Codebook
@@ -136,21 +136,19 @@ class World:
             check=partial(self._require_model, length),
         )
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, object]:
         factors = [factor.spec() for factor in self.factors]
         return {"kind": self.kind, "seed": self.seed, "factors": factors}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self.names)}; {self.vocab_size:,} tokens)"
 
-    def _require_model(self, length: int, model: Any) -> None:
-        codes = getattr(getattr(model, "embed", None), "codes", self.codes)
+    def _require_model(self, length: int, reader: Reader) -> None:
         require(
-            model.tokenizer is None
-            and (codes.alphabets, codes.seed) == (self.codes.alphabets, self.seed),
+            reader.tokenizer is None and reader.world in (None, (self.codes.alphabets, self.seed)),
             "this model reads another world's tokens; use run.world.vary_one()",
         )
-        most = model.cfg.n_ctx - 1
+        most = reader.context - 1
         require(length <= most + 1, f"this model's context is {most}; use vary_one(length={most})")
 
     def _vary(

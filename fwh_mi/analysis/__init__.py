@@ -1,1 +1,0 @@
-"""Estimators and tests of subspaces, on any model and any design."""

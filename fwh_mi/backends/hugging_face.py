@@ -1,0 +1,282 @@
+"""A plain Hugging Face causal language model."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from fwh_mi.backends.plain import changing, collect
+from fwh_mi.backends.protocol import Facts, Hook, Inputs, Model, Observer, Route
+from fwh_mi.backends.sharing import Shared
+from fwh_mi.backends.state import overriding
+from fwh_mi.data.design import Reader, Tokenizer
+from fwh_mi.errors import InputError, require
+from fwh_mi.geometry.site import Site
+
+# What the families call each part of a block.
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention", "attn.attention")
+_PROJECTIONS = [f"{a}.{p}" for a in _ATTENTION for p in ("o_proj", "c_proj", "dense", "out_proj")]
+_MLPS = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
+# Bloom's and MPT's MLPs add the stream themselves, so their last layers stand for them.
+_MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "ffn.down_proj", *_MLPS, "fc2")
+_NO_BOS = ("GPTNeoX", "Bloom")  # Trained without one; TransformerLens gives them none either.
+
+
+class HuggingFace:
+    def __init__(self, model: Model) -> None:
+        config = model.config.get_text_config()
+        require(
+            model.get_output_embeddings() is not None
+            and model.can_generate()
+            and not config.is_encoder_decoder,
+            f"a {type(model).__name__} is not a causal language model; load it with "
+            "AutoModelForCausalLM",
+        )
+        self.model, self.roots = model, [model]
+        self._decoder, self._list = _find_blocks(model, config.num_hidden_layers)
+        self.blocks = getattr(self._decoder, self._list)
+        self._extra_outputs: int | None = None  # After the stream, if a block returns a tuple.
+        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
+        norms = [n for m in self.blocks[0].modules() if (n := type(m).__name__).endswith("Norm")]
+        ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+        self.facts = Facts(
+            name=model.name_or_path or type(model).__name__,
+            layers=len(self.blocks),
+            d_model=width,
+            heads=heads,
+            d_head=getattr(config, "head_dim", None) or width // max(heads, 1),
+            context=getattr(config, "max_position_embeddings", None) or 2**31,
+            reads_text=True,
+            ignores_mean=bool(norms)
+            and all("LayerNorm" in name for name in norms)
+            and getattr(config, "do_layer_norm_before", True),
+            pad=next((token for token in ids if isinstance(token, int)), None),
+        )
+
+    def reader(self, fetch: bool = False) -> Reader:
+        """With `model.tokenizer` if that has been set, or else the one stored with the model."""
+        from transformers import AutoTokenizer
+
+        tokenizer, name = getattr(self.model, "tokenizer", None), self.model.name_or_path
+        if tokenizer is None and name:
+            with suppress(OSError, ValueError):
+                stored = AutoTokenizer.from_pretrained(
+                    name, local_files_only=not fetch, trust_remote_code=False
+                )
+                # A folder without one gives a tokenizer of special tokens alone.
+                tokenizer = stored if len(stored) > len(stored.all_special_ids) + 10 else None
+        bos = tokenizer is not None and tokenizer_reader(tokenizer).bos
+        return Reader(tokenizer, self.facts.context, bos, len(self.embedding()))
+
+    def embedding(self) -> Float[Tensor, "vocab width"]:
+        return self.model.get_input_embeddings().weight
+
+    @contextmanager
+    def attached(self, hooks: Sequence[Hook]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, function in hooks:
+                stack.enter_context(self._tap(name, function))
+            yield
+
+    def watching(self, observe: Observer) -> AbstractContextManager[object]:
+        forward = self._decoder.forward
+        signature = inspect.signature(forward)
+
+        @wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with observe(_inputs(signature.bind(*args, **kwargs).arguments)):
+                return forward(*args, **kwargs)
+
+        return overriding(self._decoder, "forward", watched)
+
+    def forward(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        mask: Bool[Tensor, "batch seen"] | None = None,
+        cache: Model = None,
+    ) -> Float[Tensor, "batch pos vocab"]:
+        options: dict[str, object] = {"use_cache": cache is not None}
+        if cache is not None:
+            options["past_key_values"] = cache
+        if mask is not None:
+            options["attention_mask"] = mask.long()
+            if "position_ids" in inspect.signature(self.model.forward).parameters:
+                options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        with self.blocks[0].register_forward_hook(self._note_outputs, prepend=True):
+            return self.model(tokens, **options).logits
+
+    def head(self, final: Float[Tensor, "n read d_model"]) -> Float[Tensor, "n read vocab"]:
+        """A pass with the blocks left out, so that any scale, cap or projection is the model's."""
+        tokens = torch.zeros(final.shape[:2], dtype=torch.long, device=final.device)
+        unwatched = partial(type(self._decoder).forward, self._decoder)
+        with (
+            self._skipping(self.facts.layers, final),
+            overriding(self._decoder, "forward", unwatched),
+        ):
+            return self.model(tokens, use_cache=False).logits
+
+    def shortcuts(self) -> list[Route]:
+        return [Shared(self)]
+
+    def mlps(self) -> list[nn.Module | None]:
+        return [_part(block, _MLPS) for block in self.blocks]
+
+    def prefill(
+        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row pos"], depth: int
+    ) -> object:
+        from transformers import DynamicCache
+
+        cache = DynamicCache(config=self.model.config)
+        collect(self, partial(self.forward, tokens, mask, cache), [Site.after(self.facts.layers)])
+        return _rows_of(cache, torch.arange(len(tokens)), depth)
+
+    def extend(
+        self,
+        cache: Model,
+        rows: Int[Tensor, " n"],
+        tokens: Int[Tensor, "n read"],
+        mask: Bool[Tensor, "n seen"],
+        depth: int,
+        stream: Float[Tensor, "n read d_model"],
+    ) -> None:
+        entering = [] if depth else [changing(Site.after(0), lambda _: stream)]
+        with self._skipping(depth, stream), self.attached(entering):
+            self.forward(tokens, mask, _rows_of(cache, rows, depth))
+
+    def _skipping(self, depth: int, stream: Tensor) -> AbstractContextManager[None]:
+        """The first `depth` blocks do nothing but hand on `stream`."""
+        extra = self._extra_outputs
+        output = stream if extra is None else (stream, *[None] * extra)
+        skipped = [_Skipped(block, output) for block in self.blocks[:depth]]
+        blocks = nn.ModuleList([*skipped, *self.blocks[depth:]])
+        return overriding(self._decoder, self._list, blocks)
+
+    def _note_outputs(self, module: nn.Module, args: object, output: object) -> None:
+        self._extra_outputs = len(output) - 1 if isinstance(output, tuple | list) else None
+
+    def _tap(
+        self, name: str, function: Callable[..., Tensor | None]
+    ) -> AbstractContextManager[Any]:
+        site = Site(f"{name}[0]" if name.endswith("hook_z") else name)
+        module, point = self._module(site), SimpleNamespace(name=name)
+
+        def hooked(x: Tensor) -> Tensor:
+            shown = x.unflatten(0, rows[0]) if x.ndim == 2 else x  # OPT flattens its MLP's rows.
+            shown = shown.unflatten(-1, (self.facts.heads, -1)) if site.kind == "z" else shown
+            result = function(shown, hook=point)
+            return x if result is None else result.reshape(x.shape)
+
+        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if args:
+                return (hooked(args[0]), *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": hooked(kwargs["hidden_states"])}
+
+        def after(_: nn.Module, args: object, output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return hooked(output)
+            return type(output)([hooked(output[0]), *output[1:]])
+
+        def note_rows(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            rows[:] = [(args[0] if args else kwargs["hidden_states"]).shape[:2]]
+
+        rows: list[torch.Size] = []
+        stack = ExitStack()
+        if site.kind == "mlp_out":
+            block = self.blocks[site.layer]
+            stack.enter_context(block.register_forward_pre_hook(note_rows, with_kwargs=True))
+        if site.kind in ("resid_pre", "z"):
+            stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        else:
+            stack.enter_context(module.register_forward_hook(after))
+        return stack
+
+    def _module(self, site: Site) -> nn.Module:
+        """The module whose output, or for `resid_pre` and a head its input, is the site."""
+        last = self.facts.layers - 1
+        require(site.layer <= last, f"the model has no site {site!r}; its blocks are 0 to {last}")
+        block = self.blocks[site.layer]
+        normed = ["post_attention_layernorm"] * hasattr(block, "post_feedforward_layernorm")
+        found = {
+            "embed": self.model.get_input_embeddings(),
+            "resid_pre": block,
+            "resid_post": block,
+            "attn_out": _part(block, [*normed, *_PROJECTIONS]),
+            "z": _part(block, _PROJECTIONS),
+            "mlp_out": _part(block, _MLP_OUTPUTS),
+        }.get(site.kind)
+        if found is None:
+            raise InputError(
+                f"a {type(self.model).__name__} has no module for {site.hook}; use "
+                "hook_resid_post, or load the model with load_model"
+            )
+        return found
+
+
+class _Skipped(nn.Module):
+    """Stands in for a block, whose attributes the model may still ask for."""
+
+    def __init__(self, block: nn.Module, output: object) -> None:
+        super().__init__()
+        vars(self).update(block=block, output=output)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["block"], name)
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.output
+
+
+def tokenizer_reader(tokenizer: Tokenizer) -> Reader:
+    bos = tokenizer.bos_token_id is not None and not type(tokenizer).__name__.startswith(_NO_BOS)
+    return Reader(tokenizer, int(min(tokenizer.model_max_length, 2**31)), bos, len(tokenizer))
+
+
+def _find_blocks(model: Model, layers: int) -> tuple[nn.Module, str]:
+    """The module that holds the list of blocks, and that list's name."""
+    sizes = {
+        (owner, name): sum(weight.numel() for weight in child.parameters())
+        for owner in model.modules()
+        for name, child in owner.named_children()
+        if isinstance(child, nn.ModuleList) and len(child) == layers
+    }
+    require(sizes, f"a {type(model).__name__} has no list of {layers} blocks to hook")
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _part(block: nn.Module, paths: Sequence[str]) -> nn.Module | None:
+    for path in paths:
+        with suppress(AttributeError):
+            return block.get_submodule(path)
+    return None
+
+
+def _inputs(given: dict[str, Any]) -> Inputs:
+    tokens, mask = given.get("input_ids"), given.get("attention_mask")
+    cache = given.get("past_key_values")
+    shape = tuple((given["inputs_embeds"] if tokens is None else tokens).shape[:2])
+    past = 0 if cache is None else int(cache.get_seq_length())
+    # A recurrent state has no length, and a mask of four axes does not say which are padding.
+    readable = mask is None or getattr(mask, "shape", None) == (shape[0], past + shape[1])
+    if not readable or given.get("cache_params") is not None:
+        return Inputs(shape, tokens, None, None, cache, whole=True)
+    return Inputs(shape, tokens, None if mask is None else mask.bool(), past, cache, whole=True)
+
+
+def _rows_of(cache: Model, rows: Int[Tensor, " n"], depth: int) -> Model:
+    """A copy. Blocks before `depth` keep only their shape, from which masks are made."""
+    chosen = copy.copy(cache)
+    chosen.layers = [copy.copy(layer) for layer in cache.layers]
+    for n, layer in enumerate(chosen.layers):
+        if n < depth:
+            shape = len(rows), *layer.keys.shape[1:]
+            layer.keys = layer.values = layer.keys.new_zeros(()).expand(shape)
+        else:
+            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+    return chosen

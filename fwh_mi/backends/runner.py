@@ -1,0 +1,188 @@
+"""Running one design through one model, by the fastest routes that give the model's own results."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fwh_mi.backends.plain import Plain
+from fwh_mi.backends.prefixes import batches
+from fwh_mi.backends.protocol import Backend, Resume, Route
+from fwh_mi.backends.state import Snapshot, device_of, evaluating, users_hooks
+from fwh_mi.data.design import Design
+from fwh_mi.errors import InputError, require, require_memory
+from fwh_mi.geometry.edit import Change
+from fwh_mi.geometry.site import Site
+
+# The largest relative error of any vector. Half precision rounds that differently by batch shape.
+TOLERANCE, HALF_TOLERANCE = 2e-3, 6e-2
+
+
+class Runner:
+    """Each shortcut is first run beside the plain pass, on a few of the design's own rows."""
+
+    def __init__(self, backend: Backend, design: Design, sites: Sequence[Site]) -> None:
+        _require_fit(backend, design, sites)
+        self.backend, self.design, self.sites = backend, design, list(sites)
+        self.end, self.plain = Site.after(backend.facts.layers), Plain(backend)
+        self.taken: dict[str, str] = {}
+        """The route that each job has taken so far."""
+        self._snapshot = Snapshot(backend)
+        # A user's hook may depend on the shape of a batch, which every shortcut changes.
+        self._shortcuts = [] if users_hooks(backend) else backend.shortcuts()
+        lengths, sets = design.positions.amax(1), next(iter(design.factors.values())).sets
+        alike = sets[lengths[sets].amax(1).argmax(), :2]  # The longest, likely to share a prefix.
+        self._sample = torch.cat([alike, lengths.argmin()[None]])
+
+    def require_unchanged(self) -> None:
+        changed = " and ".join(self._snapshot.differences(Snapshot(self.backend)))
+        require(
+            not changed,
+            f"the model's {changed} have changed since this study was made; make a new Study",
+        )
+
+    def read_all(self) -> dict[Site, Float[Tensor, "row read _width"]]:
+        design, width = self.design, self.backend.facts.d_model
+        needed: float = 4 * design.positions.numel() * width * (len(self.sites) + 1)
+        needed += 150 * width**2 * len(design.factors) ** 0.5
+        require_memory("this study", needed, "use fewer pairs or sets, or one layer")
+        return self.read(design.tokens, design.positions, self.sites)
+
+    @torch.no_grad()
+    def read(
+        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], sites: list[Site]
+    ) -> dict[Site, Float[Tensor, "row read _width"]]:
+        """Activations at `positions`, as float32 on the CPU, in batches of bounded size."""
+        facts, found = self.backend.facts, {}
+        for site in sites:
+            found[site] = torch.empty(*positions.shape, site.width(facts.d_model, facts.d_head))
+        with evaluating(self.backend):
+            for rows in batches(tokens, positions.amax(1) + 1):
+                for site, x in self._reading.read(tokens[rows], positions[rows], sites).items():
+                    found[site][rows] = x.float().cpu()
+        return found
+
+    def prepare(
+        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
+    ) -> Resume:
+        """Rows that can be run on from an edit at `positions`. Call it while `evaluating`."""
+        weights, resume = self.backend.embedding(), None
+        if depth < self.backend.facts.layers:
+            route = self._resuming if _follow_a_prefix(positions) else self.plain
+            resume = route.prepare(tokens, positions, depth)
+
+        def run(rows: Tensor, site: Site, stream: Tensor, change: Change) -> Tensor:
+            stream = stream.to(weights)
+            if resume is None or site == self.end:
+                return change(stream)
+            return resume(rows, site, stream, change)
+
+        return run
+
+    def logits(
+        self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
+    ) -> Float[Tensor, "n read out"]:
+        return self._scoring.logits(final.to(self.backend.embedding()), columns).float()
+
+    @cached_property
+    def _reading(self) -> Route:
+        tokens, positions = self.design.tokens[self._sample], self.design.positions[self._sample]
+
+        def read(route: Route) -> list[Tensor]:
+            return list(map(route.read(tokens, positions, self.sites).__getitem__, self.sites))
+
+        return self._choose("reading", read)
+
+    @cached_property
+    def _resuming(self) -> Route:
+        tokens, positions = self.design.tokens[self._sample], self.design.positions[self._sample]
+        positions = positions if _follow_a_prefix(positions) else positions[:, -1:].clamp(min=1)
+        site = min(self.sites, key=lambda site: site.depth)
+        site = Site.after(0) if site == self.end else site
+        entry, rows = Site.after(site.depth), torch.tensor([2, 0])
+        with torch.no_grad():
+            stream = self._reading.read(tokens[rows], positions[rows], [entry])[entry]
+
+        def resumed(route: Route) -> list[Tensor]:
+            resume = route.prepare(tokens, positions, site.depth)
+            # Twice, since a cache that the first run had changed would show in the second.
+            runs = range(1 if route is self.plain else 2)
+            return [resume(rows, site, stream, lambda x: (x + x.flip(0)) / 2) for _ in runs][-1:]
+
+        return self._choose("resuming", resumed)
+
+    @cached_property
+    @torch.no_grad()
+    def _scoring(self) -> Route:
+        row, finals = self._sample[2], []
+        tokens = self.design.tokens[row, None, : self.design.positions[row].max() + 1]
+        with self.backend.attached([(self.end, lambda x, hook: finals.append(x[:, -1:]))]):
+            logits = self.backend.forward(tokens.to(device_of(self.backend)))[:, -1:]
+        columns = torch.tensor([logits.shape[-1] - 1, 0, 1])
+
+        def scored(route: Route) -> list[Tensor]:
+            return [route.logits(finals[-1]), route.logits(finals[-1], columns)]
+
+        return self._choose("scoring", scored, [logits, logits[..., columns]])
+
+    @torch.no_grad()
+    def _choose(
+        self,
+        job: str,
+        run: Callable[[Route], list[Tensor]],
+        expected: list[Tensor] | None = None,
+    ) -> Route:
+        """The first route whose `run` gives what is expected: by default, the plain pass's."""
+        routes = [r for r in self._shortcuts if job == "scoring" or all(map(r.covers, self.sites))]
+        if expected is None and routes:
+            expected = run(self.plain)
+        for route in [*routes, self.plain]:
+            unchecked = route is self.plain and job != "scoring"
+            if unchecked or (expected and _gives(run, route, expected)):
+                self.taken[job] = route.name
+                return route
+        raise InputError(
+            "this model's logits do not follow from its last block's output alone, so "
+            "interventions cannot be scored on it"
+        )
+
+
+def _require_fit(backend: Backend, design: Design, sites: Sequence[Site]) -> None:
+    facts, length = backend.facts, int(design.positions.max()) + 1
+    design.check(backend.reader())
+    require(
+        length <= facts.context,
+        f"the design has {length} positions and the model {facts.context}; shorten it",
+    )
+    for site in sites:
+        require(
+            site.kind not in ("embed", "resid_mid"),
+            f"a study cannot be made at {site}; use hook_resid_pre or hook_resid_post",
+        )
+        require(
+            (site.head or -1) < facts.heads, f"the heads at {site.hook} are 0 to {facts.heads - 1}"
+        )
+    with backend.attached([(site.hook, lambda x, hook: None) for site in sites]):
+        pass  # It refuses a site that the model lacks.
+
+
+def _follow_a_prefix(positions: Int[Tensor, "row read"]) -> bool:
+    """Whether the positions end each row, after tokens that need be computed only once."""
+    return bool((positions.diff() == 1).all() and positions.min() > 0)
+
+
+def _gives(run: Callable[[Route], list[Tensor]], route: Route, expected: list[Tensor]) -> bool:
+    try:
+        found = run(route)
+    except Exception:  # An architecture that cannot take a shortcut may raise anything.
+        return False
+    return all(
+        a.shape == b.shape
+        and (
+            (a.float() - b.float()).norm(dim=-1)
+            <= (HALF_TOLERANCE if b.element_size() < 4 else TOLERANCE) * b.float().norm(dim=-1)
+        ).all()
+        for a, b in zip(found, expected, strict=True)
+    )

@@ -1,0 +1,136 @@
+"""The shortcut for any architecture: the model's own modules, with no work done twice.
+
+In a causal model, tokens with the same prefix have the same activations. So the model makes its
+ordinary pass over a batch, but each MLP and each linear layer is given only the distinct prefixes.
+Attention sees whole rows, so sliding windows, ALiBi and state-space layers need no special care.
+An edit is resumed from the model's own key-value cache.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fwh_mi.backends.plain import Plain, at, changing, collect
+from fwh_mi.backends.prefixes import Prefixes
+from fwh_mi.backends.products import affine
+from fwh_mi.backends.protocol import Caching, Resume
+from fwh_mi.backends.state import device_of, overriding
+from fwh_mi.geometry.edit import Change
+from fwh_mi.geometry.site import Site
+
+
+class Products(TorchFunctionMode):
+    """Takes over the products of activations with weights, and leaves all else to torch."""
+
+    def __init__(
+        self, prefixes: Prefixes | None = None, columns: tuple[int, Tensor | slice] | None = None
+    ) -> None:
+        self.prefixes = prefixes
+        self.columns = columns  # Of a layer with this many outputs, only these are wanted.
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if kwargs:
+            return func(*args, **kwargs)
+        if func is nn.functional.linear and _are_ordinary(args[0], args[1]):
+            return self._product(args[0], args[1].T, *args[2:])
+        if func is torch.addmm and _are_ordinary(args[1], args[2]) and args[0].ndim == 1:
+            return self._product(args[1], args[2], args[0])
+        if func is torch.matmul and _are_ordinary(*args) and isinstance(args[1], nn.Parameter):
+            return self._product(*args)
+        if func is Tensor.contiguous and self.columns and args[0].shape[:-1] == self.columns[:1]:
+            return args[0]  # HookedTransformer would copy its whole unembedding at every call.
+        return func(*args)
+
+    def once_each(self, compute: Callable[[Tensor], Any], x: Tensor) -> Any:
+        """`compute(x)`, for a function that treats every token apart."""
+        prefixes = self.prefixes
+        if prefixes is None or x.shape[:-1] not in (prefixes.node.shape, (prefixes.node.numel(),)):
+            return compute(x)
+        distinct = x.reshape(-1, x.shape[-1]).index_select(0, prefixes.place)
+        with overriding(self, "prefixes", None):
+            result = compute(distinct[None] if x.ndim == 3 else distinct)
+
+        def spread(y: Tensor) -> Tensor:
+            rows = y.flatten(0, -2).index_select(0, prefixes.node.flatten())
+            return rows.unflatten(0, x.shape[:-1])
+
+        return (spread(result[0]), *result[1:]) if isinstance(result, tuple) else spread(result)
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.columns and weight.shape[1] == self.columns[0]:
+            chosen = self.columns[1]
+            weight, bias = weight[:, chosen], None if bias is None else bias[chosen]
+        return self.once_each(lambda rows: affine(rows, weight, bias), x)
+
+
+def _are_ordinary(x: Tensor, weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
+    return plain and weight.ndim == 2 and x.ndim >= 2
+
+
+class Shared(Plain):
+    name = "the model's own modules, each prefix once"
+    backend: Caching
+
+    def read(  # type: ignore[override]
+        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], sites: list[Site]
+    ) -> dict[Site, Float[Tensor, "row read _width"]]:
+        tokens = tokens[:, : positions.max() + 1]
+        run = partial(self.backend.forward, tokens.to(device_of(self.backend)))
+        with self._sharing(Prefixes.of(tokens, positions.amax(1) + 1), sites):
+            return {s: at(x, positions) for s, x in collect(self.backend, run, sites).items()}
+
+    def prepare(
+        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
+    ) -> Resume:
+        backend, device, lengths = self.backend, device_of(self.backend), positions[:, :1]
+        width, end = int(lengths.max()), Site.after(backend.facts.layers)
+        # Padded on the left, as for generation, so that every row goes on from the last column.
+        source = torch.arange(width) - (width - lengths)
+        node, place = Prefixes.of(tokens[:, :width], lengths[:, 0])
+        moved = place + width - lengths[place // width, 0]
+        mask, source = (source >= 0).to(device), source.clamp(min=0)
+        with self._sharing(Prefixes(node.gather(1, source), moved), []), torch.no_grad():
+            cache = backend.prefill(tokens.gather(1, source).to(device), mask, depth)
+        new = tokens.gather(1, positions).to(device)
+        mask = torch.cat([mask, torch.ones_like(new, dtype=torch.bool)], 1)
+
+        def resume(rows: Tensor, site: Site, stream: Tensor, change: Change) -> Tensor:
+            hooks = [] if site.between_blocks else [changing(site, change)]
+            stream = change(stream) if site.between_blocks else stream
+            run = partial(backend.extend, cache, rows, new[rows], mask[rows], site.depth, stream)
+            with Products():
+                return collect(backend, run, [end], hooks)[end]
+
+        return resume
+
+    def logits(
+        self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
+    ) -> Float[Tensor, "n read out"]:
+        vocabulary = len(self.backend.embedding())
+        with Products(columns=(vocabulary, slice(None) if columns is None else columns)):
+            return self.backend.head(final)
+
+    @contextmanager
+    def _sharing(self, prefixes: Prefixes, sites: list[Site]) -> Iterator[None]:
+        products = Products(prefixes.ready(device_of(self.backend)))
+        tapped = {site.layer for site in sites if site.kind == "mlp_out"}
+
+        def shared(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if len(args) != 1 or kwargs:  # Such an MLP adds the stream itself.
+                return forward(*args, **kwargs)
+            return products.once_each(forward, args[0])
+
+        with ExitStack() as stack, products:
+            for layer, mlp in enumerate(self.backend.mlps()):
+                if mlp is not None and layer not in tapped:
+                    stack.enter_context(overriding(mlp, "forward", partial(shared, mlp.forward)))
+            yield

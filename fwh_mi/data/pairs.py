@@ -1,0 +1,138 @@
+"""From checked pairs to a design whose split cannot leak."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from fwh_mi import storage
+from fwh_mi.data.pair_files import Columns, Pair, load_pairs
+from fwh_mi.data.tables import Log, folded
+from fwh_mi.errors import require
+
+if TYPE_CHECKING:
+    from fwh_mi.data.design import Design, Reader
+
+MIN_GROUPS = 8
+MAX_AXES = 100
+SPACES = (" ", "\xa0")
+
+
+class Split(NamedTuple):
+    """Pairs by axis, each with its group, in an order that depends only on their content."""
+
+    axes: dict[str, list[tuple[int, Pair]]]
+    held_out: set[int]
+    log: Log
+
+    def fingerprint(self) -> str:
+        """Of the content, wherever it was read from."""
+        pairs = [(group, *pair[:4]) for members in self.axes.values() for group, pair in members]
+        return storage.fingerprint(pairs)
+
+
+def split_pairs(
+    sources: Sequence[object],
+    columns: Columns = None,
+    orient: str | None = None,
+    seed: int = 0,
+    skip_bad_rows: bool = False,
+) -> Split:
+    pairs, log = list[Pair](), Log(skip_bad_rows)
+    stems = [folded(Path(source).stem) for source in sources if isinstance(source, str | Path)]
+    for source in sources:
+        pairs += load_pairs(source, columns, orient, log)
+    pairs = _consistent(pairs, log)
+    axes: dict[str, list[tuple[int, Pair]]] = {}
+    spelling: dict[str, str] = {}
+    for group, pair in zip(_groups(pairs, seed), pairs, strict=True):
+        name = spelling.setdefault(folded(pair.axis), pair.axis)
+        axes.setdefault(name, []).append((group, pair))
+    require(0 < len(axes) <= MAX_AXES, f"there are {len(axes)} axes; a study takes 1 to {MAX_AXES}")
+
+    decided: dict[int, bool] = {}
+    for name, members in sorted(axes.items()):
+        require(
+            stems.count(folded(name)) < 2,
+            f"two files are named {name!r}; rename one, or add an axis column",
+        )
+        members.sort(key=lambda member: (member[0], sorted(member[1].texts), member[1][1:3]))
+        groups, where = sorted({group for group, _ in members}), members[0][1].source
+        require(
+            len(groups) >= MIN_GROUPS,
+            f"{where.rpartition(', row')[0]}: too few pairs; {name!r} has {len(groups)} and needs "
+            f"{MIN_GROUPS} (pairs that share a text or a group count as one)",
+        )
+        wanted = round(len(groups) / 3) - sum(decided.get(group, False) for group in groups)
+        decided |= {g: n < wanted for n, g in enumerate([g for g in groups if g not in decided])}
+        held = sum(decided[group] for group in groups)
+        require(
+            2 <= held <= len(groups) - 3,
+            f"the groups of {name!r} are tied to other axes' and cannot be split; try another seed",
+        )
+    return Split(axes, {group for group, held in decided.items() if held}, log)
+
+
+def pairs_design(split: Split, reader: "Reader") -> "Design":
+    from fwh_mi.data.texts import Axis, Text, text_design
+
+    texts: list[Text] = []
+    axes, notes = {}, split.log.notes()
+    for name, members in split.axes.items():
+        rows = [(len(texts) + 2 * n, len(texts) + 2 * n + 1) for n in range(len(members))]
+        for group, pair in members:
+            texts += [
+                Text(text, group, group in split.held_out, pair.source) for text in pair.texts
+            ]
+        answers = [pair.answers for _, pair in members if pair.answers]
+        axes[name] = Axis(rows, members[0][1].sides, answers or None)
+        if repeats := len(members) - len({frozenset(pair.texts) for _, pair in members}):
+            notes.append(f"{name}: repeats and mirrors ({repeats}) stay with their originals.")
+        if odd := [pair for _, pair in members if not "".join(pair.texts).isprintable()]:
+            notes.append(
+                f"{name}: line breaks, non-breaking spaces or invisible characters are read as "
+                f"written, in {len(odd)} of the pairs (such as {odd[0].source})."
+            )
+    return text_design(reader, texts, axes, notes)
+
+
+def _consistent(pairs: list[Pair], log: Log) -> list[Pair]:
+    """Those that agree with the rest of their axis."""
+    answered = {folded(pair.axis) for pair in pairs if pair.answers}
+    unspaced = {folded(p.axis) for p in pairs if not all(t.endswith(SPACES) for t in p.texts)}
+    kept = []
+    for pair in pairs:
+        with log.row(pair.source):
+            axis = folded(pair.axis)
+            require(pair.answers or axis not in answered, f"no answers, but {pair.axis!r} has some")
+            require(
+                axis not in unspaced or not any(text.endswith(SPACES) for text in pair.texts),
+                "a text ends in a space, which would be the token read; remove it",
+            )
+            kept.append(pair)
+    return kept
+
+
+def _groups(pairs: list[Pair], seed: int) -> list[int]:
+    """Pairs that share a text or a group are joined. Groups are numbered by a seeded hash."""
+    parent: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while parent.setdefault(key, key) != key:
+            parent[key] = parent[parent[key]]
+            key = parent[key]
+        return key
+
+    def digest(kind: str, text: str) -> str:
+        return hashlib.sha256(
+            f"{seed} {kind} {' '.join(folded(text).split())}".encode()
+        ).hexdigest()
+
+    firsts = []
+    for pair in pairs:
+        keys = [digest("text", text) for text in pair.texts]
+        roots = [root(key) for key in keys + ([digest("group", pair.group)] if pair.group else [])]
+        parent |= dict.fromkeys(roots, min(roots))
+        firsts.append(keys[0])
+    numbers = {key: n for n, key in enumerate(sorted({root(key) for key in firsts}))}
+    return [numbers[root(key)] for key in firsts]

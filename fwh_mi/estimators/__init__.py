@@ -1,0 +1,1 @@
+"""Finding subspaces in activations. Tensors only: nothing here runs a model."""

@@ -1,0 +1,53 @@
+"""Is the labelled factor in the activations at all?"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import normalize
+
+from fwh_mi.estimators.sample import Sample
+
+SIGNIFICANCE = 0.01
+PERMUTATIONS, MOST_GROUPS, MOST_VALUES = 1999, 1024, 3
+FEWEST_GROUPS = 8  # The fewest whose sign flips can give a p that small: 2 in 256.
+
+
+class Evidence(NamedTuple):
+    p: float
+    groups: int
+
+    @property
+    def found(self) -> bool:
+        return self.p <= SIGNIFICANCE
+
+
+def evidence(parts: Sequence[Sample], seed: int) -> Evidence:
+    """A permutation test of whether each group's difference is foretold by the other groups'.
+
+    If the labels mean nothing, exchanging the sides of any group changes nothing, so the test is
+    exact. The differences are whitened first, which no exchange affects either; otherwise a loud
+    nuisance, such as an answer letter, would drown a quiet factor.
+    """
+    generator, values = torch.Generator().manual_seed(seed), parts[0].value_directions.float()
+    moved = torch.cat([values[:, :MOST_VALUES].T @ part.group_sums[0] for part in parts]).flatten(1)
+    moved = moved[torch.randperm(len(moved), generator=generator)[:MOST_GROUPS]].double()
+    lengths = moved.norm(dim=1)
+    typical = max(float(part.within.xx.trace() * part.within.yy.trace()) for part in parts) ** 0.5
+    moved = normalize(moved[lengths > 1e-4 * typical], dim=1)  # Mirrored pairs leave rounding.
+    count = len(moved)
+    if count < 2:
+        return Evidence(1.0, count)
+    gram = moved @ moved.T
+    # The median eigenvalue, since a loud nuisance would set the mean.
+    noise = torch.linalg.eigvalsh(gram)[-min(moved.shape) :].median().clamp(min=1e-6)
+    ridge = noise * torch.eye(count)
+    foretold = torch.linalg.solve(gram + ridge, gram).fill_diagonal_(0)
+    if 2 ** (count - 1) <= PERMUTATIONS + 1:  # All of them, but for a change of every sign.
+        flips = torch.arange(2 ** (count - 1))[:, None] >> torch.arange(count) & 1
+    else:
+        flips = torch.randint(2, (PERMUTATIONS + 1, count), generator=generator)
+        flips[0] = 0
+    signs = 1.0 - 2 * flips.double()
+    scores = ((signs @ foretold) * signs).sum(1)
+    return Evidence(float((scores >= scores[0] - 1e-9).double().mean()), count)

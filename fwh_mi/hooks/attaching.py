@@ -1,0 +1,111 @@
+"""Putting hooks on a model, and telling them where their tokens are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+
+from jaxtyping import Float
+from torch import Tensor
+
+from fwh_mi.backends.protocol import Backend, Hook, Inputs, Model
+from fwh_mi.backends.registry import backend_of
+from fwh_mi.backends.state import fingerprint
+from fwh_mi.errors import InputError, require, require_type
+from fwh_mi.geometry.site import Site
+from fwh_mi.geometry.subspace import Subspace
+from fwh_mi.hooks.passes import Pass, Tracker
+
+
+class SiteHook:
+    """The function of a `(site, function)` pair. `applied` also tells it of each pass."""
+
+    def __init__(self, site: Site, subspaces: Sequence[Subspace] = ()) -> None:
+        self.site, self.subspaces = site, subspaces
+
+    def __call__(
+        self, activation: Float[Tensor, "batch pos ..."], hook: object, now: Pass | None = None
+    ) -> Tensor | None:
+        head, heads = self.site.head, activation.shape[2]
+        require(head is None or head < heads, f"the heads at {self.site.hook} are 0 to {heads - 1}")
+        result = self.run(self.site.take(activation), now or Pass.unseen(*activation.shape[:2]))
+        require(
+            result is None
+            or self.site.kind != "resid_mid"
+            or getattr(hook, "name", self.site) == self.site,
+            "on TransformerBridge an edit at resid_mid misses the stream; use resid_post",
+        )
+        return None if result is None else self.site.put(activation, result)
+
+    def run(self, x: Float[Tensor, "batch pos width"], now: Pass) -> Tensor | None:
+        raise NotImplementedError
+
+    def report(self, now: Pass, complaint: str | None) -> None:
+        """Have `applied` refuse these texts if they end as they are now."""
+        now.texts.missed.pop(self, None)
+        if complaint:
+            require(now.texts.seen_by_model, complaint)
+            now.texts.missed[self] = complaint
+
+    def pair(self) -> Hook:
+        return self.site.hook, self
+
+
+@contextmanager
+def applied(model: Model, *hooks: Hook) -> Iterator[None]:
+    """Run `hooks` in every pass of `model` until the block ends, generation included.
+
+    The model is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. The hooks
+    learn each token's position from its mask and cache, so padding and caching change nothing. A
+    hook that cannot fire, a position that is never reached and another model's subspace are
+    refused.
+
+        >>> with applied(model, steer(tense, by=1, positions="generated")):
+        ...     model.generate("The boats")
+    """
+    with attached(backend_of(model), hooks):
+        yield
+
+
+@contextmanager
+def attached(backend: Backend, hooks: Sequence[Hook]) -> Iterator[None]:
+    for hook in hooks:
+        require_type(hook, tuple, "hooks one by one, as in applied(model, *hooks)")
+    ours = [function for _, function in hooks if isinstance(function, SiteHook)]
+    for subspace in (subspace for function in ours for subspace in function.subspaces):
+        subspace.check_model(backend.facts.name, fingerprint(backend))
+    tracker, passes, fired = Tracker(backend), list[Pass](), set[str]()
+    expected = {name for name, _ in hooks if _fires_in_every_pass(name)}
+
+    @contextmanager
+    def observe(inputs: Inputs) -> Iterator[None]:
+        passes.append(tracker.begin(inputs))
+        fired.clear()
+        try:
+            yield
+        finally:
+            passes.pop()
+        if inputs.whole and (silent := expected - fired):
+            raise InputError(
+                f"the model ran without passing {min(silent)}, as HookedTransformer.generate does "
+                "hook_embed; use another site, such as blocks.0.hook_resid_pre"
+            )
+
+    def told(name: str, function: Callable[..., Tensor | None]) -> Hook:
+        def run(activation: Tensor, hook: object) -> Tensor | None:
+            fired.add(name)
+            if isinstance(function, SiteHook):
+                return function(activation, hook, passes[-1] if passes else None)
+            return function(activation, hook=hook)
+
+        return name, run
+
+    watching = backend.watching(observe) if hooks else nullcontext()
+    with backend.attached([told(*hook) for hook in hooks]), watching:
+        yield
+    tracker.finish()
+
+
+def _fires_in_every_pass(name: str) -> bool:
+    """Other hook points, such as an expert's, need not."""
+    with suppress(InputError):
+        return bool(Site(name))
+    return False

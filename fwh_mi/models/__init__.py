@@ -1,1 +1,0 @@
-"""Building, training and loading models. Only this package imports TransformerLens."""

@@ -1,0 +1,187 @@
+"""What a whole study gives, as it is stored in `results.json`.
+
+A figure that is undefined is NaN here, and null in the file.
+"""
+
+from typing import NamedTuple, NotRequired, TypedDict
+
+Cells = list[list[float]]
+Plain = str | int | float | bool | None
+Recipe = dict[str, Plain | dict[str, float]]
+
+
+class FactorScores(TypedDict):
+    r2: float
+    variance_held: float
+    e1: float
+    swap: float
+    collateral: float
+    overlap_with_encode: float
+    cosines_with_encode: list[float]
+    rank: int
+    estimator: str | None
+
+
+class Scores(TypedDict):
+    """One estimator's figures, as means over factors."""
+
+    r2: float
+    variance_held: float
+    e1: float
+    swap: float
+    collateral: float
+    overlap_with_encode: float
+    overlap: float
+    max_cosine: float
+    e4_off_diagonal: float
+    e4_refit_off_diagonal: float
+    orthogonalizing_loss: float
+    per_factor: dict[str, FactorScores]
+    matrices: dict[str, Cells]
+
+
+class Chance(TypedDict):
+    mean: float
+    p95: float
+    p95_of_largest: float
+
+
+class Steering(TypedDict):
+    curve: list[dict[str, Plain]]
+    collateral_half_way: dict[str, float]
+
+
+class Step(TypedDict):
+    step: int
+    gap: float
+    per_factor: list[float]
+
+
+class Trained(TypedDict):
+    converged: bool
+    gap_closed: float
+    gap_closed_per_factor: list[float]
+    steps: int
+    seconds: float
+    chance_loss: float
+    bayes_loss: float
+    curve: list[Step]
+    recipe: Recipe
+
+
+class Measured(TypedDict):
+    """What is measured on a toy and on its untrained twin alike."""
+
+    encode: str
+    dims: dict[str, int]
+    cumulative_variance: list[float]
+    r2: dict[str, float]
+    ridge_penalty: dict[str, float]
+    overlap_by_rank: list[float]
+    estimators: dict[str, Scores]
+
+
+Predicted = TypedDict(
+    "Predicted", {"0.95": int, "0.99": int, "lower_bound": bool, "cumulative_variance": list[float]}
+)
+
+
+class WorldFacts(TypedDict):
+    kind: str
+    factors: list[str]
+    vocabulary: int
+
+
+class ToyResults(Measured):
+    status: str
+    world: WorldFacts
+    settings: dict[str, Plain]
+    training: Trained
+    site: str
+    own_dims: int
+    predicted: dict[str, Predicted]
+    vary_one_dims: dict[str, int]
+    collateral_floor: float
+    chance: dict[str, Chance]
+    reliability: dict[str, float]
+    steering: dict[str, Steering]
+    ridge_path: list[dict[str, Plain]]
+    untrained: Measured
+    verdict: str | None
+
+
+class Geometry(TypedDict):
+    """Matrices are in the order of `axes`. An axis of which there is no evidence has no figures."""
+
+    axes: list[str]
+    sides: dict[str, list[str]]
+    evidence: dict[str, float]
+    directed: dict[str, bool]
+    cos: Cells
+    cos_interval: list[list[tuple[float, float]]]
+    abs_cos: Cells
+    abs_cos_interval: list[list[tuple[float, float]]]
+    ridge_r2: dict[str, float]
+    reliability: dict[str, float]
+    chance: dict[str, Chance]
+    notes: list[str]
+
+
+class Depth(TypedDict):
+    layer: int
+    ridge_r2: dict[str, float]
+    abs_cos: Cells
+    overlap: float
+    swap: dict[str, float]
+
+
+class AxesResults(Geometry):
+    model: str
+    layer: int
+    site: str
+    seed: int
+    routes: dict[str, str]
+    pairs_scored: dict[str, int]
+    has_answers: list[str]
+    encode: str
+    estimators: dict[str, Scores]
+    audit: list[dict[str, Plain]]
+    steering: dict[str, Steering]
+    flips: list[dict[str, Plain]]
+    by_layer: list[Depth]
+    post_style: NotRequired[Geometry]
+    verdict: str
+
+
+class Judged(TypedDict):
+    what: str
+    mean: float
+    least: float
+    most: float
+    cells: int
+    range: list[float]
+    holds: bool | None
+
+
+class Scored(TypedDict):
+    claim: str
+    published: str
+    verdict: str
+    checks: list[Judged]
+
+
+Row = dict[str, object]
+"""One cell of a sweep: its settings and its headline figures, which differ by kind of cell."""
+
+
+class SweepResults(TypedDict):
+    rows: list[Row]
+    varied: list[str]
+    scoreboard: NotRequired[list[Scored]]
+
+
+class Beliefs(NamedTuple):
+    """Held-out beliefs, and what the probe reads. They are drawn, and not stored."""
+
+    true: Cells
+    recovered: Cells

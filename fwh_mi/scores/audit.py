@@ -1,0 +1,188 @@
+"""Is a subspace that reads a factor also one through which the model uses it?"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from fwh_mi.estimators import resampling
+from fwh_mi.estimators.linear import Estimator, pattern_of
+from fwh_mi.estimators.readings import Readings
+from fwh_mi.geometry.angles import paired_overlap
+from fwh_mi.geometry.subspace import Subspace
+from fwh_mi.scores import causal
+from fwh_mi.scores.bench import Bench, Effect, Trial
+from fwh_mi.scores.confounds import confound, what_differs
+from fwh_mi.scores.probing import probe_inside
+from fwh_mi.scores.verdicts import Controls, Figures, Verdict, verdict
+
+ROLES = ("given", "repaired", "encode", "random")
+SHUFFLES = 19  # A subspace must beat them all, which chance does once in 20.
+STEERED_READS = 64
+
+
+class Estimate(NamedTuple):
+    """With its 95% interval."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+
+
+class Row(NamedTuple):
+    verdict: Verdict
+    r2: Estimate = Estimate()
+    variance: Estimate = Estimate()
+    angle: Estimate = Estimate()
+    swap: Estimate = Estimate()
+    collateral: Estimate = Estimate()
+    whole: float = math.nan
+    effect: float = math.nan
+    shuffled: float = math.nan
+
+
+class Finding(NamedTuple):
+    p: float
+    rows: dict[str, Row]  # By role.
+    repaired: Subspace | None
+
+
+def audit(
+    bench: Bench,
+    readings: Readings,
+    given: Mapping[str, Subspace | None],
+    writes: Mapping[str, tuple[Subspace, Estimator]],
+) -> dict[str, Finding]:
+    """`writes` has the encode subspace, and its estimator, of each factor that has evidence."""
+    generator = torch.Generator().manual_seed(readings.seed)
+    tried, trials = dict[str, dict[str, Subspace]](), dict[tuple[str, str, object], Trial]()
+    for name, subspace in given.items():
+        if subspace is None:
+            continue
+        tried[name] = {"given": subspace}
+        if name in writes:
+            repair = pattern_of(readings.fit[name], subspace.basis.detach())
+            noise = torch.randn(subspace.basis.shape, generator=generator)
+            tried[name] |= {
+                "repaired": readings.subspace(name, repair, "pattern"),
+                "encode": writes[name][0],
+                "random": readings.subspace(name, noise, "random"),
+            }
+            trials |= _controls(bench, readings, name, tried[name])
+        for role, each in tried[name].items():
+            trials[name, "patched", role] = causal.patched(readings, name, each)
+    effects = dict(zip(trials, bench.run(readings, list(trials.values())), strict=True))
+
+    findings = {}
+    for name, subspace in given.items():
+        mine = {key[1:]: effect for key, effect in effects.items() if key[0] == name}
+        if name in writes:
+            findings[name] = _judged(bench, readings, name, tried[name], mine, writes[name][1])
+            continue
+        p = readings.evidence(name).p
+        reason = f"the labels cannot be told from chance (p = {p:.2g}); "
+        rows = dict.fromkeys(
+            ROLES, Row(Verdict("no evidence", reason + what_differs(readings, name)))
+        )
+        if subspace is not None:
+            rows["given"] = _measured(
+                rows["given"], readings, name, subspace, mine["patched", "given"]
+            )
+        findings[name] = Finding(p, rows, None)
+    return findings
+
+
+def _controls(
+    bench: Bench, readings: Readings, name: str, tried: Mapping[str, Subspace]
+) -> dict[tuple[str, str, object], Trial]:
+    """The whole vector, and signed steps by the true and by shuffled labels, on the same pairs.
+
+    Patching cannot serve for those: shuffled labels may give a strong factor's own line, only short
+    and facing either way.
+    """
+    values = readings.design.factors[name].values
+    every = max(1, len(bench.pairs[name].base) // max(16, STEERED_READS // values.shape[1]))
+
+    def stepped(slope: Float[Tensor, "value d"]) -> Trial:
+        return Trial(
+            name,
+            lambda p: lambda x: x + ((values[p.donor] - values[p.base]).double() @ slope).to(x),
+            every,
+        )
+
+    sample, trials = readings.fit[name], dict[tuple[str, str, object], Trial]()
+    trials[name, "patched", "whole"] = causal.replaced(readings, name)
+    for role, subspace in tried.items():
+        trials[name, "steered", role] = stepped(sample.slope @ subspace.basis @ subspace.basis.T)
+    for n, slope in enumerate(resampling.shuffled_slopes(sample, SHUFFLES, readings.seed)):
+        trials[name, "shuffled", n] = stepped(slope)
+    return trials
+
+
+def _judged(
+    bench: Bench,
+    readings: Readings,
+    name: str,
+    tried: Mapping[str, Subspace],
+    effects: Mapping[tuple[str, object], Effect],
+    estimator: Estimator,
+) -> Finding:
+    whole, encode = effects["patched", "whole"], tried["encode"]
+    controls = Controls(
+        difference=float(whole.before.mean()),
+        whole=whole.swap,
+        encode=effects["patched", "encode"].swap,
+        random=effects["patched", "random"].swap,
+        shuffled=max(effects["shuffled", n].progress for n in range(SHUFFLES)),
+        floor=causal.collateral_floor(readings.design, name, bench.pairs[name]),
+        answered=name in bench.predictions.names,
+    )
+    refits = resampling.resampled(readings.fit[name], estimator, encode.rank, readings.seed)
+    rows = {}
+    for role, subspace in tried.items():
+        row = _measured(
+            Row(Verdict("unclear", "")), readings, name, subspace, effects["patched", role]
+        )
+        cosines = paired_overlap(subspace.basis[None], torch.cat([encode.basis[None], refits]))
+        angles = cosines.sqrt().clamp(max=1).acos().rad2deg()
+        effect, mixed = effects["steered", role].progress, confound(readings, name, subspace.basis)
+        figures = Figures(row.r2.value, row.swap.value, effect, row.collateral.value, mixed)
+        rows[role] = row._replace(
+            verdict=verdict(figures, controls),
+            angle=Estimate(float(angles[0]), *resampling.interval(angles[1:])),
+            whole=controls.whole,
+            effect=effect,
+            shuffled=controls.shuffled,
+        )
+    best = max(
+        ROLES[:2], key=lambda role: (rows[role].verdict.outcome == "pass", rows[role].swap.value)
+    )
+    return Finding(readings.evidence(name).p, rows | {"repaired": rows[best]}, tried[best])
+
+
+def _measured(row: Row, readings: Readings, name: str, subspace: Subspace, patch: Effect) -> Row:
+    """The row with its figures that are ratios of sums over held-out groups."""
+    groups, test = readings.design.groups, readings.test[name]
+
+    def ratio(top: Tensor, bottom: Tensor, rows: Int[Tensor, " n"]) -> Estimate:
+        samples = resampling.ratio_samples(top, bottom, groups[rows], readings.seed)
+        return Estimate(float(top.sum() / bottom.sum()), *resampling.interval(samples))
+
+    probe, rows = probe_inside(readings, name, subspace), test.regression.rows
+    y = test.values[rows].double()
+    errors = y - (readings.x @ probe.weight.float())[rows] - probe.bias
+    total = (y - y.mean((0, 1))).square().sum((1, 2))
+    sizes = [
+        torch.stack([(x @ subspace.basis).square().sum(1), x.square().sum(1)])
+        for x, _ in test.deviations()
+    ]
+    inside, whole = torch.cat(sizes, 1).view(2, len(test.sets), -1).sum(2)
+    return row._replace(
+        r2=ratio(total - errors.square().sum((1, 2)), total, rows),
+        variance=ratio(inside, whole, test.sets[:, 0]),
+        swap=ratio(patch.before - patch.after, patch.before, patch.base),
+        collateral=ratio(patch.spilled, patch.before, patch.base),
+    )

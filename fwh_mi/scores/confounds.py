@@ -1,0 +1,54 @@
+"""Whether a direction found in pairs is only the token that is read, or the length."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from fwh_mi.estimators.readings import Readings
+
+MOSTLY = 2 / 3  # Of the pairs' squared differences along the direction.
+
+
+def confound(readings: Readings, name: str, basis: Float[Tensor, "d k"]) -> str | None:
+    """What explains most of how the pairs differ along `basis`, if one of those two does."""
+    design, factor = readings.design, readings.design.factors[name]
+    if not factor.sides:
+        return None
+    z = (readings.x[:, -1] @ basis.detach().float())[factor.sets].double()
+    ends = design.positions[factor.sets, -1]
+    tokens, change = design.tokens[factor.sets, ends], z[:, 1] - z[:, 0]
+    total = change.square().sum()
+
+    # One token alone: a feature that many tokens share, such as plural, is not their identity.
+    differs = tokens[:, 0] != tokens[:, 1]
+    if differs.any():
+        kinds, kind, counts = tokens[differs].unique(return_inverse=True, return_counts=True)
+        signed = torch.stack([-change[differs], change[differs]], 1).flatten(0, 1)
+        sums = signed.new_zeros(len(kinds), z.shape[-1]).index_add_(0, kind.flatten(), signed)
+        explained, best = (sums.square().sum(1) / counts).max(0)
+        if explained > MOSTLY * total:
+            spelt = (design.spell or str)(int(kinds[best]))
+            return f"whether the token read is {spelt!r}"
+
+    # What a token of length does is measured within each side, where the label cannot bear on it.
+    longer, lengths = ends.diff().double(), ends.double()[..., None]
+    x, y = (lengths - lengths.mean(0)).flatten(0, 1), (z - z.mean(0)).flatten(0, 1)
+    if not x.any():  # Then nothing in these pairs tells the label from the length.
+        x, y = longer, change
+    if longer.any():
+        left = change - longer * (x * y).sum(0) / x.square().sum()
+        if left.square().sum() < (1 - MOSTLY) * total:
+            return "the length of the text"
+    return None
+
+
+def what_differs(readings: Readings, name: str) -> str:
+    """What the pairs do differ in, whatever their labels."""
+    if not readings.varies(name):
+        return "the sides have the same activations here"
+    axis = readings.fit[name].components(1)
+    within = readings.test[name].within
+    share = float(within.inside(axis).xx.trace() / within.xx.trace())
+    if cause := confound(readings, name, axis):
+        return f"the pairs differ most in {cause} ({share:.0%} of their difference)"
+    return f"the pairs' main axis holds {share:.0%} of their difference, whichever side is which"

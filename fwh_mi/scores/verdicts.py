@@ -1,0 +1,80 @@
+"""The audit's rules: from figures to words. Every threshold of a verdict on a subspace is here."""
+
+import math
+from typing import Literal, NamedTuple
+
+LEAST_DIFFERENCE = 1e-3  # Nats between the two sides' predictions.
+LEAST_WHOLE_SWAP = 0.2
+LEAST_SHARE = 0.5  # Of the swap that patching the whole vector gives.
+MOST_COLLATERAL = 0.05  # Above that of a perfect patch, which is 0 unless factors are coupled.
+STEERS, PARTLY_STEERS, READS = 0.5, 0.1, 0.5  # Two swaps and an R², which only choose words.
+
+Outcome = Literal["pass", "fail", "confounded", "unscored", "unclear", "no evidence"]
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.outcome}: {self.reason}"
+
+
+class Controls(NamedTuple):
+    """The figures of one factor that any subspace of it is held against."""
+
+    difference: float  # KL between the sides' predictions.
+    whole: float  # Swap of the whole vector.
+    encode: float  # Swap of the default encode subspace.
+    random: float  # Swap of a random subspace of the same rank.
+    shuffled: float  # The largest steering effect of a direction fitted on shuffled labels.
+    floor: float  # Collateral of a perfect patch.
+    answered: bool  # False if the whole next-token distribution stands in for a behaviour.
+
+
+class Figures(NamedTuple):
+    r2: float
+    swap: float
+    effect: float
+    collateral: float
+    confound: str | None
+
+
+def verdict(figures: Figures, controls: Controls) -> Verdict:
+    """For a factor of which there is evidence."""
+    if figures.confound:
+        return Verdict("confounded", f"it is mostly {figures.confound}")
+    if not controls.difference >= LEAST_DIFFERENCE:
+        return Verdict("unscored", "the model predicts the same for both sides")
+    if not controls.whole >= LEAST_WHOLE_SWAP:
+        reason = f"even the whole vector here swaps only {controls.whole:z.2f}; try another layer"
+        return Verdict("unscored", reason)
+    bar, share = LEAST_SHARE * controls.whole, figures.swap / controls.whole
+    amount = f"swap {figures.swap:z.2f}, {share:z.0%} of the whole vector's"
+    if not controls.answered and max(figures.swap, controls.encode) < bar:
+        reason = "no answers were given, and the next token depends mostly on other things"
+        return Verdict("unscored", f"{reason} ({amount})")
+    if controls.random >= bar:
+        return Verdict("unclear", "a random subspace of this rank does as well")
+    does = _doing(figures.swap)
+    if not figures.swap >= bar:
+        reads = "reads the factor, but" if figures.r2 >= READS else "reads the factor poorly, and"
+        return Verdict("fail", f"{reads} {does.replace('partly', 'only partly')} it ({amount})")
+    if not figures.effect > controls.shuffled:
+        return Verdict("fail", "a step along it does no better than with shuffled labels")
+    if figures.collateral > controls.floor + MOST_COLLATERAL:
+        cost = f"collateral {figures.collateral:.3f}"
+        return Verdict("fail", f"{does} the factor, but moves others too ({cost})")
+    if math.isnan(figures.collateral):
+        return Verdict("pass", f"{does} the factor ({amount}; collateral not measured)")
+    return Verdict("pass", f"{does} the factor cleanly ({amount})")
+
+
+def _doing(swap: float) -> str:
+    return (
+        "steers"
+        if swap >= STEERS
+        else "partly steers"
+        if swap >= PARTLY_STEERS
+        else "does not steer"
+    )

@@ -1,0 +1,162 @@
+"""The training recipe and its state. The same steps follow whether or not it was interrupted."""
+
+import copy
+import json
+import math
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fwh_mi import storage
+from fwh_mi.backends.devices import training_dtype
+from fwh_mi.errors import DivergedError
+from fwh_mi.results import Recipe, Step
+from fwh_mi.settings import Training
+from fwh_mi.toys.build import build_model, initial_scales
+from fwh_mi.toys.gap import Gap, GapMeter
+from fwh_mi.toys.gradient import Batch, backpropagate, make_batch
+from fwh_mi.toys.muon import Muon
+from fwh_mi.toys.run import placed
+from fwh_mi.worlds.world import World
+
+# Peak rates at d_model 120. They shrink with width as the initial weights do.
+MUON_RATE, ADAM_RATE = 1e-2, 2e-3  # A faster unembedding spreads the stream over more dimensions.
+# A joint table's row is seen rarely, so it must move far when it is. A factored one's is not.
+EMBEDDING_RATE = {"joint": 1e-2, "factored": 1e-3}
+MUON_DECAY = 0.3  # Clears out the random start, which about halves the steps needed.
+WARM_UP = 10
+ANNEAL_BELOW = 0.2  # Rates fall with the root of the worst factor's open gap, once under this.
+AVERAGE_OVER = 0.1  # The model is a running average over about this share of the steps so far.
+ROUND = 50  # Steps between measurements.
+VALIDATION_TOKENS = 2048
+TRAINING, VALIDATION, TEST = range(3)
+
+
+def stream(seed: int, purpose: int, index: int = 0) -> torch.Generator:
+    state = np.random.SeedSequence([seed, purpose, index]).generate_state(1)
+    return torch.Generator().manual_seed(int(state[0]))
+
+
+class Trainer:
+    def __init__(self, world: World, settings: Training, device: str) -> None:
+        self.world, self.settings, self.device = world, settings, device
+        self.dtype = training_dtype(device)
+        self.live = placed(build_model(world, settings), device)
+        self.model = copy.deepcopy(self.live)
+        self.scratch = torch.empty(0, dtype=self.dtype, device=device)
+        self.muon = Muon(self.live, self.dtype)
+        table, head = self.live.embed.W_E, "factored" if self.live.embed.factored else "joint"
+        taken = {id(weight) for weight in (table, *self.muon.weights)}
+        rest = [weight for weight in self.live.parameters() if id(weight) not in taken]
+        self.adam = torch.optim.Adam(
+            [
+                {"params": [table], "peak": EMBEDDING_RATE[head]},
+                {"params": rest, "peak": ADAM_RATE},
+            ],
+            betas=(0.9, 0.99),
+            eps=1e-10,  # The learnable gap is small, and so are its gradients.
+            fused=True,
+        )
+        self.meter = self.meter_on(VALIDATION, VALIDATION_TOKENS)
+        self.step, self.seconds = 0, 0.0
+        self.curve: list[Step] = []
+        self.gap = self._measure()
+
+    def meter_on(self, purpose: int, tokens: int) -> GapMeter:
+        length, generator = self.settings.context, stream(self.settings.seed, purpose)
+        return GapMeter(
+            self.world,
+            self.world.sample(max(16, tokens // length), length, generator),
+            self.live.embed.factored,
+        )
+
+    def advance(self) -> None:
+        """Train for one round, then measure."""
+        start, settings = time.perf_counter(), self.settings
+        anneal = min(1, max(0, 1 - min(self.gap.per_factor)) / ANNEAL_BELOW) ** 0.5
+        scale = anneal * (120 / settings.d_model) ** 0.5
+        weights, averages = list(self.live.parameters()), list(self.model.parameters())
+        for batch in islice(self._batches(), settings.steps - self.step):
+            backpropagate(self.live, self.world.codes, batch, self.scratch)
+            rate = scale * min(1, (self.step + 1) / WARM_UP)
+            self.muon.step(rate * MUON_RATE, MUON_DECAY)
+            for group in self.adam.param_groups:
+                group["lr"] = rate * group["peak"]
+            self.adam.step()
+            with torch.no_grad():
+                for average, weight in zip(averages, weights, strict=True):
+                    average.lerp_(weight, 1 / (1 + AVERAGE_OVER * self.step))
+            for weight in weights:
+                weight.grad = None
+            self.step += 1
+        self.gap = self._measure()
+        self.seconds += time.perf_counter() - start
+
+    def recipe(self) -> Recipe:
+        return {
+            "Muon rate": MUON_RATE,
+            "Muon decay": MUON_DECAY,
+            "Adam rate": ADAM_RATE,
+            "embedding rate": self.adam.param_groups[0]["peak"],
+            "initial scales": initial_scales(self.world, self.settings),
+            "precision": str(self.dtype).removeprefix("torch."),
+            "device": self.device,
+        }
+
+    def save(self, path: Path) -> None:
+        tensors = self._tensors() | {
+            f"adam.{index}.{key}": value
+            for index, state in self.adam.state_dict()["state"].items()
+            for key, value in state.items()
+        }
+        storage.write_tensors(
+            path, "checkpoint", tensors, {"curve": self.curve, "seconds": self.seconds}
+        )
+
+    @torch.no_grad()
+    def restore(self, path: Path) -> None:
+        tensors, metadata = storage.read_tensors(path, "checkpoint")
+        with storage.reading(path, "checkpoint"):
+            for name, tensor in self._tensors().items():
+                tensor.copy_(tensors.pop(name))
+            state: dict[int, dict[str, Tensor]] = {}
+            for name, tensor in tensors.items():
+                _, index, key = name.split(".")
+                state.setdefault(int(index), {})[key] = tensor
+            self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
+            self.curve, self.seconds = json.loads(metadata["curve"]), float(metadata["seconds"])
+            last = self.curve[-1]
+            self.step, self.gap = last["step"], Gap(last["gap"], last["per_factor"])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named = {"live": self.live.named_parameters(), "average": self.model.named_parameters()}
+        named["muon"] = enumerate(self.muon.momenta)
+        return {f"{kind}.{name}": tensor for kind, items in named.items() for name, tensor in items}
+
+    def _batches(self) -> Iterator[Batch]:
+        """One round's. They are drawn many at once, since the filter's cost is mostly per call."""
+        settings, generator = self.settings, stream(self.settings.seed, TRAINING, self.step)
+        width = 8 * (self.meter.left.shape[1] + self.meter.right.shape[1])
+        together = max(1, min(ROUND, 2**25 // (settings.batch * settings.context * width)))
+        for done in range(0, ROUND, together):
+            subtokens = self.world.sample(
+                min(together, ROUND - done) * settings.batch, settings.context, generator
+            )
+            many = make_batch(
+                self.world, subtokens, self.live.embed.factored, settings.targets == "sampled"
+            )
+            yield from map(Batch, *(part.to(self.device).split(settings.batch) for part in many))
+
+    def _measure(self) -> Gap:
+        gap = self.meter(self.model)
+        if not math.isfinite(gap.total):
+            raise DivergedError(
+                f"the loss is not finite at step {self.step}; try another --init-scale or --seed"
+            )
+        self.curve.append({"step": self.step, "gap": gap.total, "per_factor": gap.per_factor})
+        return gap
