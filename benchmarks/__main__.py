@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks import audit, backends, commands, generation, language, sizes, toys
+from benchmarks import audit, backends, chat, commands, generation, language, llama_cpp, sizes, toys
 
 JOBS = {
     "convergence": toys.convergence,
@@ -23,6 +23,8 @@ JOBS = {
     "true-passes": audit.true_passes,
     "pairs-needed": audit.pairs_needed,
     "generation": generation.steering,
+    "chat": chat.steering,
+    "llama-cpp": llama_cpp.layers,
 }
 
 if __name__ == "__main__":

@@ -81,10 +81,8 @@ def planted(groups: int, seed: int, width: int = 64) -> fwh.Study:
     """
     generator = torch.Generator().manual_seed(seed)
     frame = torch.linalg.qr(torch.randn(width, width, generator=generator)).Q
-    values, rows = (
-        torch.tensor([*product((0.0, 1.0), repeat=2)]).repeat(groups, 1),
-        torch.arange(4 * groups),
-    )
+    values = torch.tensor([*product((0.0, 1.0), repeat=2)]).repeat(groups, 1)
+    rows = torch.arange(4 * groups)
     shared = torch.randn(groups, width - 2, generator=generator).repeat_interleave(4, 0) @ frame[2:]
     noise = torch.randn(4 * groups, width, generator=generator) / 8**0.5
     sizes = {"d_vocab": len(rows), "d_model": width, "d_vocab_out": 4, "n_layers": 1, "d_head": 1}

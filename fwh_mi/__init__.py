@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from fwh_mi.backends.loading import load_model as load_model
     from fwh_mi.data.design import Design as Design
     from fwh_mi.data.design import Factor as Factor
+    from fwh_mi.designs import chat_tokens as chat_tokens
     from fwh_mi.designs import grammar as grammar
     from fwh_mi.designs import post_style_grammar as post_style_grammar
+    from fwh_mi.designs import read_examples as read_examples
     from fwh_mi.designs import read_pairs as read_pairs
     from fwh_mi.errors import InputError as InputError
     from fwh_mi.errors import NoEvidenceWarning as NoEvidenceWarning
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from fwh_mi.geometry.edit import Edit as Edit
     from fwh_mi.geometry.site import Site as Site
     from fwh_mi.geometry.subspace import Subspace as Subspace
+    from fwh_mi.hooks.export import export as export
+    from fwh_mi.steering import tune as tune
     from fwh_mi.study import Study as Study
     from fwh_mi.toys.run import Run as Run
     from fwh_mi.toys.run import load_run as load_run
@@ -39,6 +43,8 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "study": ["Study"],
+    "steering": ["tune"],
+    "hooks.export": ["export"],
     "data.design": ["Design", "Factor"],
     "errors": ["InputError", "NoEvidenceWarning"],
     "estimators.sample": ["Sample"],
@@ -46,7 +52,7 @@ _MODULES = {
     "geometry.site": ["Site"],
     "geometry.angles": ["overlap", "principal_cosines"],
     "geometry.subspace": ["Subspace"],
-    "designs": ["grammar", "post_style_grammar", "read_pairs"],
+    "designs": ["grammar", "post_style_grammar", "read_pairs", "read_examples", "chat_tokens"],
     "backends.loading": ["load_model"],
     "toys.run": ["Run", "load_run"],
     "toys.training": ["train"],

@@ -3,22 +3,32 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from fwh_mi import cli, storage
-from fwh_mi.data.pairs import pairs_design, split_pairs
+from fwh_mi.data.example_files import Examples, load_examples
+from fwh_mi.data.neutral import neutral_texts
+from fwh_mi.data.pairs import Split, pairs_design, split_pairs
+from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require, require_range
 from fwh_mi.settings import METHOD
+
+# The flags, besides the files, that decide what a run holds.
+DECISIVE = (
+    *("model", "revision", "dtype", "layer", "read", "edit"),
+    *("patching", "sign_free", "gguf", "seed"),
+)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """Find grammar axes, or your own pairs' axes, in a language model, and test them."""
+    """Find grammar axes, or the factors of your own data, in a language model, and test them."""
 
     layer: str = "auto"
     """N reads blocks.N.hook_resid_post. auto is three quarters of the depth, so 9 in GPT-2. all
-    adds every other layer to that."""
+    adds every other layer, and recommends a layer and strength to steer at."""
     model: str = "gpt2"
     """A TransformerLens name, a Hugging Face id or a local folder."""
     revision: str | None = None
@@ -27,6 +37,15 @@ class Flags:
     """The precision of the model. Half precision needs half the memory, and blurs small effects."""
     pairs: list[Path] = field(default_factory=list)
     """A CSV, TSV, JSON, JSON Lines or xlsx file of pairs, in place of the built-in grammar."""
+    examples: list[Path] = field(default_factory=list)
+    """A file of the same kinds with one labelled text a row, in place of the built-in grammar."""
+    factors: str = ""
+    """The label columns of --examples, as in truth,topic; day:category for numbered classes."""
+    read: Read | None = None
+    """Where to read each text. By default its span, the mean over a chat response, or else its last
+    token."""
+    edit: Edited | None = None
+    """Where interventions act. By default where the text is read, or all over a chat prompt."""
     columns: str = ""
     """Your own column names, as in a=before,b=after,group=item."""
     orient: str | None = None
@@ -38,6 +57,10 @@ class Flags:
     """Also fit each axis's main line of difference, which ignores the labels."""
     patching: bool = False
     """Also fit each axis by activation patching, which takes longer."""
+    neutral: Path | None = None
+    """With --layer all, a file with one text a line on which to measure steering's damage."""
+    gguf: bool = False
+    """With --layer all, also write each recommended vector as a llama.cpp control vector."""
     out: Path | None = None
     """The run folder. By default a folder under runs/ that is named after the settings."""
     overwrite: bool = False
@@ -54,21 +77,15 @@ def command(flags: Flags) -> int:
     require(known, f"layer is {flags.layer}; give a number from 0, or all")
     require_range("seed", flags.seed, 0, 2**31)
     require(
-        flags.pairs or not (flags.columns or flags.orient or flags.skip_bad_rows),
-        "--columns, --orient and --skip-bad-rows need --pairs",
+        flags.layer == "all" or not (flags.neutral or flags.gguf),
+        "--neutral and --gguf need --layer all",
     )
-    split = (
-        split_pairs(flags.pairs, flags.columns, flags.orient, flags.seed, flags.skip_bad_rows)
-        if flags.pairs
-        else None
-    )
-    settings = {
-        key: getattr(flags, key)
-        for key in ("model", "revision", "dtype", "layer", "patching", "sign_free", "seed")
-    }
+    require(not flags.gguf or find_spec("gguf"), "--gguf needs this package's gguf extra")
+    data, neutral = _data(flags), neutral_texts(flags.neutral)
     config = METHOD | {
-        "study": settings,
-        "pairs": split and split.fingerprint(),
+        "study": {key: getattr(flags, key) for key in DECISIVE},
+        "pairs": data and data.fingerprint(),
+        "neutral": storage.fingerprint(neutral),
         "files": storage.stamp(flags.model),
     }
     out = flags.out or Path("runs", f"axes-{storage.fingerprint(config)[:6]}")
@@ -76,6 +93,7 @@ def command(flags: Flags) -> int:
 
     from fwh_mi.backends.loading import count_layers, load_model
     from fwh_mi.backends.registry import reader_of
+    from fwh_mi.data.examples import examples_design
     from fwh_mi.report.axes_page import write_axes_report
     from fwh_mi.report.summaries import axes_summary
     from fwh_mi.report.terminal import show, working
@@ -91,17 +109,43 @@ def command(flags: Flags) -> int:
             model = load_model(
                 flags.model, flags.device, dtype=flags.dtype, revision=flags.revision
             )
-            design = pairs_design(split, reader_of(model)) if split else None
+            design = None
+            if isinstance(data, Split):
+                design = pairs_design(data, reader_of(model), flags.read, flags.edit)
+            elif data:
+                design = examples_design(data, reader_of(model), flags.read, flags.edit)
             extras = [name for name in ("patching", "sign_free") if getattr(flags, name)]
             results, subspaces = study_axes(
-                model, design, layer, flags.layer == "all", extras, flags.seed
+                model, design, layer, flags.layer == "all", extras, flags.seed, neutral
             )
             for name, found in subspaces.items():
                 folder.save_subspaces(work.reports / "subspaces" / name, found)
+            endings = ["safetensors", "gguf"][: 1 + flags.gguf]
+            folder.save_steering(work.reports / "steering", results["tuning"], subspaces, endings)
             write_axes_report(work.reports, results)
             storage.write_json(work.reports / storage.RESULTS, "results", results)
     show(axes_summary(storage.read_json(out / storage.RESULTS, "results")), out / storage.REPORT)
     return 0
+
+
+def _data(flags: Flags) -> Split | Examples | None:
+    """The user's files, checked row by row."""
+    require(not (flags.pairs and flags.examples), "give --pairs or --examples, not both")
+    require(bool(flags.examples) == bool(flags.factors), "--examples and --factors go together")
+    require(flags.pairs or not flags.orient, "--orient needs --pairs")
+    if flags.pairs:
+        return split_pairs(
+            flags.pairs, flags.columns, flags.orient, flags.seed, flags.skip_bad_rows
+        )
+    if flags.examples:
+        return load_examples(
+            flags.examples, flags.factors, flags.columns, flags.seed, flags.skip_bad_rows
+        )
+    require(
+        not (flags.columns or flags.skip_bad_rows or flags.read or flags.edit),
+        "--columns, --skip-bad-rows, --read and --edit need --pairs or --examples",
+    )
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -114,7 +114,7 @@ class Geometry(TypedDict):
     """Matrices are in the order of `axes`. An axis of which there is no evidence has no figures."""
 
     axes: list[str]
-    sides: dict[str, list[str]]
+    sides: dict[str, list[str]]  # The names of the values; none for a number.
     evidence: dict[str, float]
     directed: dict[str, bool]
     cos: Cells
@@ -135,10 +135,44 @@ class Depth(TypedDict):
     swap: dict[str, float]
 
 
+class Dose(TypedDict):
+    """One layer and strength of steering. The damage, `kl` and `loss`, is in nats a token."""
+
+    layer: int
+    strength: float
+    effect: float
+    kl: float
+    loss: float
+
+
+class Recommended(Dose):
+    """The chosen setting, scored on data that played no part in the choice."""
+
+    by: float  # The strength, with the sign that `steer` takes.
+    effect_interval: tuple[float, float]
+    random: float  # The largest effect, either way, of a few random vectors of that length.
+    works: bool
+
+
+class Generation(TypedDict):
+    prompt: str
+    unsteered: str
+    steered: str
+
+
+class Tuned(TypedDict):
+    towards: str
+    budget: float
+    curve: list[Dose]
+    best: Recommended | None
+    samples: list[Generation]
+
+
 class AxesResults(Geometry):
     model: str
     layer: int
     site: str
+    place: str
     seed: int
     routes: dict[str, str]
     pairs_scored: dict[str, int]
@@ -149,6 +183,7 @@ class AxesResults(Geometry):
     steering: dict[str, Steering]
     flips: list[dict[str, Plain]]
     by_layer: list[Depth]
+    tuning: dict[str, Tuned]
     post_style: NotRequired[Geometry]
     verdict: str
 

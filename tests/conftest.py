@@ -82,6 +82,30 @@ def plain(small_folder):
     return AutoModelForCausalLM.from_pretrained(small_folder).eval()
 
 
+@pytest.fixture(scope="session")
+def chat_folder(plain, small_folder, tmp_path_factory):
+    """The same weights, with a chat template."""
+    from transformers import AutoTokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("chat"), AutoTokenizer.from_pretrained(small_folder)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]\n{% endif %}"
+    )
+    plain.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat(chat_folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(chat_folder).eval()
+    model.tokenizer = AutoTokenizer.from_pretrained(chat_folder)
+    return model
+
+
 @pytest.fixture(params=["hooked", "bridge", "plain"])
 def any_model(request):
     return request.getfixturevalue(request.param)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -283,7 +284,7 @@ def test_a_perfect_patch_has_collateral_only_where_a_factor_has_descendants():
 def test_results_show_themselves_and_keep_names_as_text():
     study = planted(AXES[0], AXES[1])
     names = dict(zip(["<script>", "$a_b^$"], study.design.factors.values(), strict=True))
-    design = fwh.Design(**vars(study.design) | {"factors": names})
+    design = replace(study.design, factors=names)
     study = fwh.Study(study.model, design)
     for result in (study.audit(), study.e1(), study.swap(), study.steering(strengths=[1.0])):
         assert "&lt;script&gt;" in result._repr_html_()

@@ -113,10 +113,8 @@ def check_against_own_pass(model, site=SITE, design=None):
     """The study's activations and swaps are those of each text alone, through `model(tokens)`."""
     design = design or design_of()
     study = fwh.Study(model, design, site=site, pairs=4)
-    subspaces, texts = (
-        study.encode("vary_one", 2),
-        [t[None, : n + 1] for t, (n,) in zip(design.tokens, design.positions, strict=True)],
-    )
+    subspaces = study.encode("vary_one", 2)
+    texts = [t[None, : n + 1] for t, (n,) in zip(design.tokens, design.positions, strict=True)]
     for name, factor in design.factors.items():
         terms = []
         for base, donor in zip(*study.bench.pairs[name], strict=True):

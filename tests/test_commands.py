@@ -105,10 +105,8 @@ def test_a_run_is_analysed_again_without_training(finished, tmp_path, monkeypatc
 def test_a_replacement_waits_out_a_full_disk_and_says_it_did_not_converge(
     finished, tmp_path, monkeypatch, capsys
 ):
-    out, flags = (
-        tmp_path / "run",
-        "--factors 2 --d-model 12 --n-layers 1 --context 3 --steps 3 --overwrite",
-    )
+    out = tmp_path / "run"
+    flags = "--factors 2 --d-model 12 --n-layers 1 --context 3 --steps 3 --overwrite"
     shutil.copytree(finished, out)
     before, sync, written = contents(out), os.fsync, []
 
@@ -336,10 +334,8 @@ def test_files_are_checked_before_the_model_and_layers_before_its_weights(
 
 
 def test_format_1_still_opens():
-    run, subspace = (
-        fwh.load_run(STORED, "cpu"),
-        fwh.Subspace.load(STORED / "subspaces" / "mess3_0.safetensors"),
-    )
+    run = fwh.load_run(STORED, "cpu")
+    subspace = fwh.Subspace.load(STORED / "subspaces" / "mess3_0.safetensors")
     study = fwh.Study(run.model, run.world.vary_one(length=run.settings.context))
     stored = storage.read_json(STORED / "results.json", "results")
     assert study.r2() == pytest.approx(stored["r2"], abs=1e-3)

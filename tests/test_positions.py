@@ -148,11 +148,9 @@ def test_a_boolean_mask_marks_tokens_and_a_table_of_0s_and_1s_is_refused():
 
 
 def test_a_whole_donor_patches_a_left_padded_batch_column_for_column(model):
-    others, everything, seen = (
-        ["A cat", TEXTS[1].replace("old", "new")],
-        fwh.Subspace(torch.eye(32), SITE),
-        {},
-    )
+    others = ["A cat", TEXTS[1].replace("old", "new")]
+    everything = fwh.Subspace(torch.eye(32), SITE)
+    seen = {}
     with applied(model, capture(SITE, seen)):
         wanted = model(others, padding_side="left")
     with applied(model, patch(everything, seen[SITE])):

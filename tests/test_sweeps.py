@@ -59,10 +59,8 @@ def test_unconverged_cells_are_shown_and_no_cell_is_computed_twice(whole, monkey
 
 
 def test_a_sweep_goes_on_after_a_failure_and_an_interruption(whole, tmp_path, monkeypatch):
-    compute, script = (
-        cells.compute,
-        [None, KeyboardInterrupt, RuntimeError("out of luck"), None, None],
-    )
+    compute = cells.compute
+    script = [None, KeyboardInterrupt, RuntimeError("out of luck"), None, None]
 
     def unreliable(*arguments):
         if fault := script.pop(0):

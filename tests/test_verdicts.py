@@ -13,8 +13,10 @@ from fwh_mi.hooks import steer
 from fwh_mi.scores.verdicts import Controls, Figures, verdict
 
 BOTH_WAYS = torch.stack([torch.arange(300) % 2 * 2.0 - 1, torch.ones(300)], 1)
-FINE = Controls(difference=1, whole=1, encode=1, random=0, shuffled=0.1, floor=0, answered=True)
-GOOD = Figures(r2=0.9, swap=0.9, effect=0.9, collateral=0.01, confound=None)
+FINE = Controls(
+    difference=1, whole=1, encode=1, random=0, shuffled=0.1, floor=0, step=1, kind="answers"
+)
+GOOD = Figures(r2=0.9, swap=0.9, effect=0.9, effect_low=0.5, collateral=0.01, confound=None)
 
 
 def sentences(seed, count):
@@ -132,9 +134,14 @@ def test_a_factor_that_the_model_does_not_act_on_is_unscored_and_not_failed():
         ({"swap": 0.05, "r2": 0}, {}, "fail: reads the factor poorly, and does not steer it"),
         ({"swap": 0.15}, {"whole": 0.25}, "pass: partly steers"),
         ({"swap": 0.10}, {"whole": 0.1}, "unscored: even the whole vector"),
-        ({"swap": 0.10}, {"encode": 0.1, "answered": False}, "unscored: no answers"),
-        ({"swap": 0.10}, {"answered": False}, "fail"),
+        ({"swap": 0.10}, {"encode": 0.1, "kind": "next token"}, "unscored: no answers"),
+        ({"swap": 0.10}, {"kind": "next token"}, "fail"),
         ({"effect": 0.05}, {}, "fail: a step along it does no better than with shuffled labels"),
+        ({}, {"kind": "none"}, "unscored: without groups or answers"),
+        ({}, {"kind": "responses"}, "pass: a step shifts the responses' log-odds by +0.90"),
+        ({"effect_low": -0.1}, {"kind": "responses"}, "fail"),
+        ({}, {"kind": "responses", "shuffled": 1}, "fail"),
+        ({}, {"kind": "responses", "step": 2}, "fail"),
         ({"collateral": 0.3}, {"floor": 0.3}, "pass"),
         ({"collateral": float("nan")}, {}, "pass: steers the factor (swap 0.90"),
     ],

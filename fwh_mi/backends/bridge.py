@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
+from jaxtyping import Int
 from torch import Tensor
 
 from fwh_mi.backends import lens
@@ -26,6 +27,9 @@ class Bridge(HuggingFace):
 
     def attached(self, hooks: Sequence[Hook]) -> AbstractContextManager[object]:  # type: ignore[override]
         return lens.attached(self.bridge, self.facts.layers, hooks)
+
+    def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
+        return lens.generate(self.bridge, tokens, count)
 
     @contextmanager
     def watching(self, observe: Observer) -> Iterator[None]:

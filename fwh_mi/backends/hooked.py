@@ -62,6 +62,9 @@ class Hooked:
     def head(self, final: Float[Tensor, "n read d_model"]) -> Float[Tensor, "n read vocab"]:
         return type(self.model).forward(self.model, final, start_at_layer=self.facts.layers)
 
+    def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
+        return lens.generate(self.model, tokens, count)
+
     def shortcuts(self) -> list[Route]:
         return [*([Fused(self.model)] if fused.is_plain(self.model) else []), Shared(self)]
 

@@ -122,6 +122,10 @@ class HuggingFace:
         ):
             return self.model(tokens, use_cache=False).logits
 
+    def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
+        options = {"attention_mask": torch.ones_like(tokens), "pad_token_id": self.facts.pad}
+        return self.model.generate(tokens, max_new_tokens=count, do_sample=False, **options)
+
     def shortcuts(self) -> list[Route]:
         return [Shared(self)]
 

@@ -26,6 +26,12 @@ def reader(model: Model) -> Reader:
     return Reader(tokenizer, cfg.n_ctx, bos, cfg.d_vocab, codes and (codes.alphabets, codes.seed))
 
 
+def generate(
+    model: Model, tokens: Int[Tensor, "batch pos"], count: int
+) -> Int[Tensor, "batch longer"]:
+    return model.generate(tokens, max_new_tokens=count, do_sample=False, verbose=False)
+
+
 def padded(
     model: Model, texts: str | list[str], bos: bool | None = None, side: str | None = None
 ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:

@@ -112,6 +112,14 @@ class Backend(Protocol):
 
 
 @runtime_checkable
+class Writing(Backend, Protocol):
+    """What a backend adds in order to show the text that its model writes."""
+
+    def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
+        """Prompts of one length, and up to `count` greedy tokens."""
+
+
+@runtime_checkable
 class Caching(Backend, Protocol):
     """What a backend adds in order to offer `sharing.Shared` as a shortcut."""
 

@@ -32,7 +32,8 @@ class Runner:
         self._snapshot = Snapshot(backend)
         # A user's hook may depend on the shape of a batch, which every shortcut changes.
         self._shortcuts = [] if users_hooks(backend) else backend.shortcuts()
-        lengths, sets = design.positions.amax(1), next(iter(design.factors.values())).sets
+        lengths = design.scored_at.maximum(design.positions.amax(1))
+        sets = next(iter(design.factors.values())).sets
         alike = sets[lengths[sets].amax(1).argmax(), :2]  # The longest, likely to share a prefix.
         self._sample = torch.cat([alike, lengths.argmin()[None]])
 
@@ -48,20 +49,31 @@ class Runner:
         needed: float = 4 * design.positions.numel() * width * (len(self.sites) + 1)
         needed += 150 * width**2 * len(design.factors) ** 0.5
         require_memory("this study", needed, "use fewer pairs or sets, or one layer")
-        return self.read(design.tokens, design.positions, self.sites)
+        return self.read(design.tokens, design.positions, self.sites, design.starts)
 
     @torch.no_grad()
     def read(
-        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], sites: list[Site]
+        self,
+        tokens: Int[Tensor, "row pos"],
+        positions: Int[Tensor, "row read"],
+        sites: list[Site],
+        starts: Int[Tensor, " row"] | None = None,
     ) -> dict[Site, Float[Tensor, "row read _width"]]:
-        """Activations at `positions`, as float32 on the CPU, in batches of bounded size."""
+        """Activations at `positions`, or their means from `starts` on, as float32 on the CPU."""
         facts, found = self.backend.facts, {}
         for site in sites:
             found[site] = torch.empty(*positions.shape, site.width(facts.d_model, facts.d_head))
         with evaluating(self.backend):
             for rows in batches(tokens, positions.amax(1) + 1):
-                for site, x in self._reading.read(tokens[rows], positions[rows], sites).items():
-                    found[site][rows] = x.float().cpu()
+                where, weights = positions[rows], None
+                if starts is not None:
+                    columns = torch.arange(int(starts[rows].min()), int(where.max()) + 1)
+                    inside = (columns >= starts[rows, None]) & (columns <= where)
+                    where, weights = columns.minimum(where), (inside / inside.sum(1, True))[:, None]
+                for site, x in self._reading.read(tokens[rows], where, sites).items():
+                    found[site][rows] = (
+                        x.float().cpu() if weights is None else weights @ x.float().cpu()
+                    )
         return found
 
     def prepare(
@@ -98,7 +110,9 @@ class Runner:
     @cached_property
     def _resuming(self) -> Route:
         tokens, positions = self.design.tokens[self._sample], self.design.positions[self._sample]
-        positions = positions if _follow_a_prefix(positions) else positions[:, -1:].clamp(min=1)
+        if not self.design.in_place or not _follow_a_prefix(positions):
+            ends = self.design.scored_at[self._sample, None].clamp(min=1)
+            positions = ends + torch.arange(1 - min(3, int(ends.min())), 1)
         site = min(self.sites, key=lambda site: site.depth)
         site = Site.after(0) if site == self.end else site
         entry, rows = Site.after(site.depth), torch.tensor([2, 0])
@@ -150,7 +164,7 @@ class Runner:
 
 
 def _require_fit(backend: Backend, design: Design, sites: Sequence[Site]) -> None:
-    facts, length = backend.facts, int(design.positions.max()) + 1
+    facts, length = backend.facts, int(max(design.positions.max(), design.scored_at.max())) + 1
     design.check(backend.reader())
     require(
         length <= facts.context,

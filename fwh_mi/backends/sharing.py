@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -76,6 +77,15 @@ def _are_ordinary(x: Tensor, weight: Tensor) -> bool:
     return plain and weight.ndim == 2 and x.ndim >= 2
 
 
+def _alike(before: Int[Tensor, " n"], stream: Float[Tensor, "n read d_model"]) -> Prefixes:
+    """The tokens that have one prefix, numbered by `before`, and one stream from there on."""
+    vectors = stream.flatten(0, 1).float().cpu().contiguous().numpy()
+    whole = vectors.view(np.dtype((np.void, vectors[0].nbytes)))
+    kinds = torch.from_numpy(np.unique(whole, return_inverse=True)[1]).view(stream.shape[:2])
+    kinds[:, 0] += before * kinds.numel()
+    return Prefixes.of(kinds, torch.full_like(before, stream.shape[1]))
+
+
 class Shared(Plain):
     name = "the model's own modules, each prefix once"
     backend: Caching
@@ -100,6 +110,7 @@ class Shared(Plain):
         mask, source = (source >= 0).to(device), source.clamp(min=0)
         with self._sharing(Prefixes(node.gather(1, source), moved), []), torch.no_grad():
             cache = backend.prefill(tokens.gather(1, source).to(device), mask, depth)
+        last = node.gather(1, lengths - 1)[:, 0]
         new = tokens.gather(1, positions).to(device)
         mask = torch.cat([mask, torch.ones_like(new, dtype=torch.bool)], 1)
 
@@ -107,7 +118,9 @@ class Shared(Plain):
             hooks = [] if site.between_blocks else [changing(site, change)]
             stream = change(stream) if site.between_blocks else stream
             run = partial(backend.extend, cache, rows, new[rows], mask[rows], site.depth, stream)
-            with Products():
+            # Rows may start alike and be edited alike, as when one step is added all over a chat.
+            shares = site.between_blocks and stream.shape[1] > 1 and not stream.requires_grad
+            with self._sharing(_alike(last[rows], stream), []) if shares else Products():
                 return collect(backend, run, [end], hooks)[end]
 
         return resume

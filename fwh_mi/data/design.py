@@ -1,21 +1,23 @@
 """The vary-one design: all that the analysis knows of a world, a grammar or a file of pairs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, stack
 
 from fwh_mi.errors import require
 
+TO_THE_END = 2**31  # As the last token edited: the answers' tokens too.
 Tokenizer: TypeAlias = Any  # Hugging Face's, which has no usable types.
 
 
 class Reader(NamedTuple):
     """What a design needs to know of the model that will read it."""
 
-    tokenizer: Tokenizer | None
+    tokenizer: Tokenizer  # None for a toy.
     context: int
     bos: bool  # Whether a text starts with BOS.
     vocabulary: int
@@ -32,10 +34,19 @@ class Factor:
     """Row numbers. A pair is a set of two, side a first."""
     target: Float[Tensor, "row read outcome"] | None = None
     """The factor's exact next sub-token distribution, where the world is known."""
-    answers: Int[Tensor, "row 2"] | None = None
-    """The next token that side a calls for, and the one that side b does."""
+    answers: Int[Tensor, "row option ..."] | None = None
+    """The next token that each value calls for, side a's first. Answers of several tokens take a
+    third axis, padded with -1."""
     sides: tuple[str, str] | None = None
     """The names of the two sides, if the sets are pairs."""
+    levels: tuple[str, ...] | None = None
+    """The names of the values, if they are classes. More than two have a column each."""
+    cells: Int[Tensor, " row"] | None = None
+    """Vary-one sets of any size, by number; -1 for none. `sets` then only pairs rows to patch."""
+    covariates: Float[Tensor, "row c"] | None = None
+    """What to adjust for, if nothing varies alone. `sets` then pairs rows that differ in more."""
+    prompted: bool = False
+    """Whether both sides are responses to one prompt, and `answers` are those responses."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,7 +54,7 @@ class Design:
     """Inputs, the positions to read, and each factor's values there."""
 
     tokens: Int[Tensor, "row pos"]
-    """Right-padded. Whatever follows a row's last read position is never looked at."""
+    """Right-padded. Whatever follows the last position read or scored is never looked at."""
     positions: Int[Tensor, "row read"]
     groups: Int[Tensor, " row"]
     """Rows of one group are split, folded and resampled together."""
@@ -57,8 +68,16 @@ class Design:
     check: Callable[[Reader], None] = lambda reader: None
     """Refuses a model to which these token ids mean something else."""
 
-    spell: Callable[[int], str] | None = None
-    """A token id as text, if the inputs are text."""
+    reader: Reader | None = None
+    """What made the tokens, if the inputs are text."""
+    starts: Int[Tensor, " row"] | None = None
+    """If given, what is read is the mean from here to the row's one position."""
+    ends: Int[Tensor, " row"] | None = None
+    """Where behaviour is scored. By default, at the positions read."""
+    edited: Int[Tensor, "row 2"] | None = None
+    """The first and last token that an intervention changes. By default, those read."""
+    place: str = "the positions given"
+    """Where the rows are read, in words."""
 
     def __post_init__(self) -> None:
         for holder in (self, *self.factors.values()):  # Only batches go to the model's device.
@@ -77,11 +96,36 @@ class Design:
                 len(self.held_out[factor.sets].unique()) == 2, f"hold out some sets of {name!r}"
             )
             groups = self.groups[factor.sets]
-            require((groups == groups[:, :1]).all(), f"a set of {name!r} spans two groups")
+            together = factor.covariates is not None or (groups == groups[:, :1]).all()
+            require(together, f"a set of {name!r} spans two groups")
 
     @property
     def text(self) -> bool:
-        return self.spell is not None
+        return self.reader is not None
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        return self.reader.tokenizer.decode(list(tokens)) if self.reader else str(list(tokens))
+
+    @cached_property
+    def scored_at(self) -> Int[Tensor, " row"]:
+        return self.positions[:, -1] if self.ends is None else self.ends
+
+    @cached_property
+    def edited_at(self) -> Int[Tensor, "row 2"]:
+        first = self.positions[:, 0] if self.starts is None else self.starts
+        return stack([first, self.positions[:, -1]], 1) if self.edited is None else self.edited
+
+    @cached_property
+    def answer_length(self) -> int:
+        answers = [f.answers for f in self.factors.values() if f.answers is not None]
+        return max((each.shape[2] for each in answers if each.ndim == 3), default=1)
+
+    @cached_property
+    def in_place(self) -> bool:
+        """Whether each row is edited, and its next token scored, just where it is read."""
+        read = self.positions[:, [0, -1]]
+        same = self.scored_at.equal(read[:, 1]) and self.edited_at.equal(read)
+        return same and self.starts is None and self.answer_length == 1
 
     def sets(self, name: str, held_out: bool) -> Int[Tensor, "set member"]:
         sets = self.factors[name].sets

@@ -5,8 +5,10 @@ from itertools import product
 from typing import NamedTuple
 
 from fwh_mi.data.design import Design, Reader
+from fwh_mi.data.layout import Text
 from fwh_mi.data.lexicon import ADJECTIVES, DETERMINERS, NOUNS, VERBS, Noun, Verb
-from fwh_mi.data.texts import Axis, Text, text_design
+from fwh_mi.data.texts import Axis, text_design
+from fwh_mi.data.utterances import Utterance
 
 SIDES = {
     "number": ("singular", "plural"),
@@ -63,7 +65,10 @@ def crossed(reader: Reader, seed: int) -> Design:
     }
     for group, frame in enumerate(frames(seed)):
         first = len(texts)
-        texts += [Text(frame.sentence(*cell), group, frame.held_out, "grammar") for cell in cells]
+        texts += [
+            Text(Utterance(frame.sentence(*cell)), group, frame.held_out, "grammar")
+            for cell in cells
+        ]
         for (n, axis), a in product(enumerate(axes.values()), cells):
             if not a[n]:
                 b = (*a[:n], 1, *a[n + 1 :])
@@ -90,5 +95,5 @@ def post_style(reader: Reader, seed: int) -> Design:
         )
         for axis, pair in zip(axes.values(), pairs, strict=True):
             axis.pairs.append((len(texts), len(texts) + 1))
-            texts += [Text(text, group, held_out, "grammar") for text in pair]
+            texts += [Text(Utterance(text), group, held_out, "grammar") for text in pair]
     return text_design(reader, texts, axes)

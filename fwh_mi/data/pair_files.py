@@ -1,60 +1,55 @@
 """Users' tables of pairs, checked row by row. No model is needed, so it can come first."""
 
-import re
 import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fwh_mi.data.columns import Columns, key, listing, named_roles, places_of
 from fwh_mi.data.tables import Log, Sheet, read_sheets
+from fwh_mi.data.utterances import Read, Utterance, utterance
 from fwh_mi.errors import require, require_type
 
-ROLES = ("a", "b", "axis", "group", "answer_a", "answer_b")
+ROLES = ("a", "b", "axis", "group", "answer_a", "answer_b", "prompt", "span_a", "span_b")
+CHOICES = ("answer_not_matching_behavior", "answer_matching_behavior")  # A/B questions, as in CAA.
+PREFERENCES = ("rejected", "chosen")
 KNOWN_SIDES = (
     ("a", "b"),
     ("sentence_good", "sentence_bad"),  # BLiMP
     ("clean_prefix", "patch_prefix"),  # feature-circuits
     ("grammatical", "ungrammatical"),  # Marvin and Linzen
     ("negative", "positive"),  # The direction points to positive, as in steering tools.
+    CHOICES,
+    PREFERENCES,
 )
 KNOWN_ANSWERS = (("answer_a", "answer_b"), ("clean_answer", "patch_answer"))
-
-Columns = Mapping[str, str] | str | None  # As text, "a=before,b=after".
 
 
 class Pair(NamedTuple):
     axis: str
-    texts: tuple[str, str]
+    said: tuple[Utterance, Utterance]
     sides: tuple[str, str]
     answers: tuple[str, str] | None
     group: str | None
     source: str
+    read: Read  # Unless the user says otherwise.
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        return self.said[0].text, self.said[1].text
 
 
 def load_pairs(
     source: object, columns: Columns = None, orient: str | None = None, log: Log | None = None
 ) -> list[Pair]:
     """The pairs of one file or DataFrame. See `read_pairs` for the arguments."""
-    columns = _parse_columns(columns) if isinstance(columns, str) else columns
-    require_type(columns or {}, Mapping, 'columns as {"a": NAME, "b": NAME}')
     require_type(orient or "", str, 'orient as "COLUMN" or "COLUMN=VALUE"')
-    named = {role: _key(name) for role, name in (columns or {}).items()}
-    require(named.keys() <= set(ROLES), f"columns can name only {', '.join(ROLES)}")
+    named = named_roles(columns, ROLES)
 
     def is_header(cells: list[str]) -> bool:
-        return bool(_find(set(map(_key, cells)), named, ("a", "b"), KNOWN_SIDES))
+        return bool(_find(set(map(key, cells)), named, ("a", "b"), KNOWN_SIDES))
 
     sheets = read_sheets(source, is_header)
     return [pair for sheet in sheets for pair in _pairs(sheet, named, orient, log or Log())]
-
-
-def _parse_columns(text: str) -> dict[str, str]:
-    items = [item.partition("=") for item in text.split(",") if item.strip()]
-    require(all(name for _, _, name in items), "--columns takes ROLE=NAME, as in a=before,b=after")
-    return {role.strip(): name for role, _, name in items}
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def _find(
@@ -69,13 +64,10 @@ def _find(
 
 def _places(sheet: Sheet, named: Mapping[str, str], orient: str | None) -> dict[str, int]:
     """Which column plays each role."""
-    keys, source = [_key(cell) for cell in sheet.header], sheet.source
-    require(keys, f"{source} is empty")
-    has = "its columns are " + ", ".join(repr(cell[:30]) for cell in sheet.header[:15])
-    wanted = dict(named) | ({"orient": _key(orient.partition("=")[0])} if orient else {})
-    for name in wanted.values():
-        require(name in keys, f"{source} has no column {name!r}; {has}")
-    sides = _find(set(keys), named, ("a", "b"), KNOWN_SIDES)
+    keys, source, has = set(map(key, sheet.header)), sheet.source, listing(sheet)
+    wanted = dict(named) | ({"orient": key(orient.partition("=")[0])} if orient else {})
+    places_of(sheet, wanted)
+    sides = _find(keys, named, ("a", "b"), KNOWN_SIDES)
     require(
         sides,
         f"{source} needs columns 'a' and 'b', but {has}. Both sides of a pair must share a row; if "
@@ -85,43 +77,45 @@ def _places(sheet: Sheet, named: Mapping[str, str], orient: str | None) -> dict[
         len(sides) == 1 or sides[0] == ("a", "b"),
         f"{source} has more than one pair of text columns; choose with --columns a=NAME,b=NAME",
     )
-    wanted = {role: role for role in ROLES if role in keys} | wanted
+    free = keys - {*wanted.values(), *sides[0]}
+    wanted = {role: role for role in ROLES if role in free} | wanted
+    wanted = ({"prompt": "question"} if sides[0] == CHOICES else {}) | wanted
     wanted = ({"axis": "factor"} if "factor" in keys else {}) | wanted
     wanted["a"], wanted["b"] = sides[0]
-    if answers := _find(set(keys), named, ("answer_a", "answer_b"), KNOWN_ANSWERS):
+    if answers := _find(keys, named, ("answer_a", "answer_b"), KNOWN_ANSWERS):
         wanted["answer_a"], wanted["answer_b"] = answers[0]
-    require(
-        ("answer_a" in wanted) == ("answer_b" in wanted),
-        f"{source} needs both answer_a and answer_b, or neither",
-    )
-    for name in wanted.values():
-        require(keys.count(name) == 1, f"{source} has two columns named {name!r}")
-    return {role: keys.index(name) for role, name in wanted.items()}
+    for a, b in (("answer_a", "answer_b"), ("span_a", "span_b")):
+        require((a in wanted) == (b in wanted), f"{source} needs both {a} and {b}, or neither")
+    return places_of(sheet, wanted)
 
 
 def _pairs(sheet: Sheet, named: Mapping[str, str], orient: str | None, log: Log) -> list[Pair]:
     places = _places(sheet, named, orient)
     require(sheet.rows, f"{sheet.source} has a header and no pairs")
     log.columns(sheet, places.values())
-    sides = (_key(sheet.header[places["a"]]), _key(sheet.header[places["b"]]))
+    sides = (key(sheet.header[places["a"]]), key(sheet.header[places["b"]]))
     pairs, labels = [], []
     for number, cells in sheet.rows:
         with log.row(source := f"{sheet.source}, row {number}"):
-            row = sheet.cells(cells, places, spaced=("answer_a", "answer_b"))
-            texts, answers = (
-                (row["a"], row["b"]),
-                (row.get("answer_a", ""), row.get("answer_b", "")),
+            row = sheet.cells(cells, places, ("answer_a", "answer_b"), nested=("a", "b", "prompt"))
+            a, b = (
+                utterance(
+                    row[side],
+                    row.get("prompt", ""),
+                    row.get(f"span_{side}", ""),
+                    sides == PREFERENCES,
+                )
+                for side in "ab"
             )
-            require(texts[0] != texts[1], "the two sides are identical")
+            answers = (row.get("answer_a", ""), row.get("answer_b", ""))
+            require(a[:2] != b[:2], "the two sides are identical")
             if any(answers):
                 _check_answers(answers)
             axis = unicodedata.normalize("NFC", row.get("axis", sheet.name).strip())
-            pairs.append(
-                Pair(
-                    axis, texts, sides, answers if any(answers) else None, row.get("group"), source
-                )
-            )
-            labels.append(_key(row.get("orient", "")))
+            read = "difference" if sides == CHOICES else a.default_read()
+            given = answers if any(answers) else None
+            pairs.append(Pair(axis, (a, b), sides, given, row.get("group"), source, read))
+            labels.append(key(row.get("orient", "")))
     return _oriented(pairs, labels, orient, sheet.source) if orient else pairs
 
 
@@ -145,7 +139,7 @@ def _oriented(pairs: list[Pair], labels: list[str], orient: str, source: str) ->
         f"{source}: {column!r} has {len(values)} value(s) ({shown}); orienting needs 2, or a list "
         f"of those that describe side a, as in {column}=ONE,TWO",
     )
-    chosen = [_key(listed)] if _key(listed) in values else list(map(_key, listed.split(",")))
+    chosen = [key(listed)] if key(listed) in values else list(map(key, listed.split(",")))
     chosen = chosen if listed else values[:1]
     require(
         set(chosen) < set(values),
@@ -156,6 +150,6 @@ def _oriented(pairs: list[Pair], labels: list[str], orient: str, source: str) ->
     for pair, label in zip(pairs, labels, strict=True):
         if label not in chosen:
             answers = pair.answers and pair.answers[::-1]
-            pair = pair._replace(texts=pair.texts[::-1], answers=answers)
+            pair = pair._replace(said=pair.said[::-1], answers=answers)
         turned.append(pair._replace(sides=sides))
     return turned

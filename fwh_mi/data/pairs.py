@@ -1,19 +1,20 @@
 """From checked pairs to a design whose split cannot leak."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fwh_mi import storage
-from fwh_mi.data.pair_files import Columns, Pair, load_pairs
+from fwh_mi.data.columns import Columns
+from fwh_mi.data.groups import MIN_GROUPS, joined
+from fwh_mi.data.pair_files import Pair, load_pairs
 from fwh_mi.data.tables import Log, folded
+from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require
 
 if TYPE_CHECKING:
     from fwh_mi.data.design import Design, Reader
 
-MIN_GROUPS = 8
 MAX_AXES = 100
 SPACES = (" ", "\xa0")
 
@@ -45,7 +46,8 @@ def split_pairs(
     pairs = _consistent(pairs, log)
     axes: dict[str, list[tuple[int, Pair]]] = {}
     spelling: dict[str, str] = {}
-    for group, pair in zip(_groups(pairs, seed), pairs, strict=True):
+    keys = [[side.key() for side in pair.said] for pair in pairs]
+    for group, pair in zip(joined(keys, [pair.group for pair in pairs], seed), pairs, strict=True):
         name = spelling.setdefault(folded(pair.axis), pair.axis)
         axes.setdefault(name, []).append((group, pair))
     require(0 < len(axes) <= MAX_AXES, f"there are {len(axes)} axes; a study takes 1 to {MAX_AXES}")
@@ -56,7 +58,7 @@ def split_pairs(
             stems.count(folded(name)) < 2,
             f"two files are named {name!r}; rename one, or add an axis column",
         )
-        members.sort(key=lambda member: (member[0], sorted(member[1].texts), member[1][1:3]))
+        members.sort(key=lambda member: (member[0], sorted(member[1].said), member[1][1:3]))
         groups, where = sorted({group for group, _ in members}), members[0][1].source
         require(
             len(groups) >= MIN_GROUPS,
@@ -73,8 +75,11 @@ def split_pairs(
     return Split(axes, {group for group, held in decided.items() if held}, log)
 
 
-def pairs_design(split: Split, reader: "Reader") -> "Design":
-    from fwh_mi.data.texts import Axis, Text, text_design
+def pairs_design(
+    split: Split, reader: "Reader", read: Read | None = None, edit: Edited | None = None
+) -> "Design":
+    from fwh_mi.data.layout import Text
+    from fwh_mi.data.texts import Axis, text_design
 
     texts: list[Text] = []
     axes, notes = {}, split.log.notes()
@@ -82,18 +87,19 @@ def pairs_design(split: Split, reader: "Reader") -> "Design":
         rows = [(len(texts) + 2 * n, len(texts) + 2 * n + 1) for n in range(len(members))]
         for group, pair in members:
             texts += [
-                Text(text, group, group in split.held_out, pair.source) for text in pair.texts
+                Text(said, group, group in split.held_out, pair.source, read or pair.read)
+                for said in pair.said
             ]
         answers = [pair.answers for _, pair in members if pair.answers]
         axes[name] = Axis(rows, members[0][1].sides, answers or None)
-        if repeats := len(members) - len({frozenset(pair.texts) for _, pair in members}):
+        if repeats := len(members) - len({frozenset(pair.said) for _, pair in members}):
             notes.append(f"{name}: repeats and mirrors ({repeats}) stay with their originals.")
         if odd := [pair for _, pair in members if not "".join(pair.texts).isprintable()]:
             notes.append(
                 f"{name}: line breaks, non-breaking spaces or invisible characters are read as "
                 f"written, in {len(odd)} of the pairs (such as {odd[0].source})."
             )
-    return text_design(reader, texts, axes, notes)
+    return text_design(reader, texts, axes, notes, edit)
 
 
 def _consistent(pairs: list[Pair], log: Log) -> list[Pair]:
@@ -111,28 +117,3 @@ def _consistent(pairs: list[Pair], log: Log) -> list[Pair]:
             )
             kept.append(pair)
     return kept
-
-
-def _groups(pairs: list[Pair], seed: int) -> list[int]:
-    """Pairs that share a text or a group are joined. Groups are numbered by a seeded hash."""
-    parent: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while parent.setdefault(key, key) != key:
-            parent[key] = parent[parent[key]]
-            key = parent[key]
-        return key
-
-    def digest(kind: str, text: str) -> str:
-        return hashlib.sha256(
-            f"{seed} {kind} {' '.join(folded(text).split())}".encode()
-        ).hexdigest()
-
-    firsts = []
-    for pair in pairs:
-        keys = [digest("text", text) for text in pair.texts]
-        roots = [root(key) for key in keys + ([digest("group", pair.group)] if pair.group else [])]
-        parent |= dict.fromkeys(roots, min(roots))
-        firsts.append(keys[0])
-    numbers = {key: n for n, key in enumerate(sorted({root(key) for key in firsts}))}
-    return [numbers[root(key)] for key in firsts]

@@ -17,7 +17,8 @@ from fwh_mi.errors import InputError, require, require_type
 MAX_FILE_BYTES = 200_000_000
 MAX_ROWS, MAX_COLUMNS = 500_000, 1000
 HEADER_SEARCH_ROWS = 30
-NESTED = "\0"  # Stands for a list or an object, which is fine in a column that is not used.
+NESTED = "\0"  # Marks a cell that is a list or an object, and goes before it as JSON.
+_NOT_UTF8 = "is not UTF-8 text; save it as CSV UTF-8 or as xlsx"
 
 Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
 IsHeader = Callable[[list[str]], bool]
@@ -61,7 +62,11 @@ class Sheet(NamedTuple):
     rows: list[Row]
 
     def cells(
-        self, cells: list[str], places: Mapping[str, int], spaced: Sequence[str] = ()
+        self,
+        cells: list[str],
+        places: Mapping[str, int],
+        spaced: Sequence[str] = (),
+        nested: Sequence[str] = (),
     ) -> dict[str, str]:
         """One row by role. Only the roles in `spaced` may be empty or keep a leading space."""
         width = len(self.header)
@@ -73,7 +78,10 @@ class Sheet(NamedTuple):
         )
         row = {role: cells[n] if n < len(cells) else "" for role, n in places.items()}
         require(not re.search("[\ud800-\udfff]", "".join(row.values())), "broken Unicode")
-        require(NESTED not in row.values(), "a cell is a list or an object, not text")
+        require(
+            not any(cell.startswith(NESTED) for role, cell in row.items() if role not in nested),
+            "a cell is a list or an object, not text",
+        )
         if any(cell != cell.strip() for cell in self.header):  # As in "a, b".
             row = {
                 role: re.sub("^ +", " ", cell) if role in spaced else cell.strip(" ")
@@ -93,22 +101,34 @@ def read_sheets(source: Any, is_header: IsHeader) -> list[Sheet]:
         cells = source.astype(object).where(source.notna(), None).itertuples(index=False)
         rows = enumerate(map(_texts, [source.columns, *cells]))
         return [_sheet("pairs", "the DataFrame", rows, is_header)]
-    require_type(source, str | PathLike, "pairs as a path or a DataFrame")
+    require_type(source, str | PathLike, "a path or a DataFrame")
     path = Path(source)
-    try:
-        size = path.stat().st_size
-        require(size <= MAX_FILE_BYTES, f"{path} has {size / 1e6:,.0f} MB; the limit is 200 MB")
-        if path.suffix.lower() in (".xlsx", ".xlsm"):
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        with _opening(path):
             return _workbook(path, is_header)
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8 or as xlsx") from error
-    require("\0" not in text, f"{path} is not UTF-8 text; save it as CSV UTF-8 or as xlsx")
+    text = read_text(path)
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     found = _json_rows(text, path) if is_json else _delimited_rows(text, path, is_header)
     return [_sheet(path.stem, str(path), found, is_header)]
+
+
+def read_text(path: Path) -> str:
+    with _opening(path):
+        text = path.read_text(encoding="utf-8-sig")
+    require("\0" not in text, f"{path} {_NOT_UTF8}")
+    return text
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        size = path.stat().st_size
+        require(size <= MAX_FILE_BYTES, f"{path} has {size / 1e6:,.0f} MB; the limit is 200 MB")
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} {_NOT_UTF8}") from error
 
 
 def _sheet(name: str, source: str, rows: Iterable[Row], is_header: IsHeader) -> Sheet:
@@ -201,7 +221,12 @@ def _names(sheet: Sheet) -> set[str]:
 
 
 def _texts(cells: Iterable[object]) -> list[str]:
-    return [
-        "" if cell is None else NESTED if isinstance(cell, list | dict) else str(cell)
-        for cell in cells
-    ]
+    return list(map(_text, cells))
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, list | dict) or bool(getattr(cell, "shape", ())):  # Parquet gives arrays.
+        return NESTED + json.dumps(
+            cell, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)
+        )
+    return "" if cell is None else str(cell)

@@ -9,8 +9,7 @@ from torch.nn.functional import normalize
 from fwh_mi.estimators.sample import Sample
 
 SIGNIFICANCE = 0.01
-PERMUTATIONS, MOST_GROUPS, MOST_VALUES = 1999, 1024, 3
-FEWEST_GROUPS = 8  # The fewest whose sign flips can give a p that small: 2 in 256.
+PERMUTATIONS, MOST_VALUES = 1999, 16
 
 
 class Evidence(NamedTuple):
@@ -25,16 +24,17 @@ class Evidence(NamedTuple):
 def evidence(parts: Sequence[Sample], seed: int) -> Evidence:
     """A permutation test of whether each group's difference is foretold by the other groups'.
 
-    If the labels mean nothing, exchanging the sides of any group changes nothing, so the test is
-    exact. The differences are whitened first, which no exchange affects either; otherwise a loud
-    nuisance, such as an answer letter, would drown a quiet factor.
+    If the labels mean nothing, exchanging the sides of any group changes nothing, so for pairs the
+    test is exact. The differences are whitened first, which no exchange affects either; otherwise a
+    loud nuisance, such as an answer letter, would drown a quiet factor.
     """
     generator, values = torch.Generator().manual_seed(seed), parts[0].value_directions.float()
     moved = torch.cat([values[:, :MOST_VALUES].T @ part.group_sums[0] for part in parts]).flatten(1)
-    moved = moved[torch.randperm(len(moved), generator=generator)[:MOST_GROUPS]].double()
     lengths = moved.norm(dim=1)
     typical = max(float(part.within.xx.trace() * part.within.yy.trace()) for part in parts) ** 0.5
-    moved = normalize(moved[lengths > 1e-4 * typical], dim=1)  # Mirrored pairs leave rounding.
+    moved = moved[lengths > 1e-4 * typical].double()  # Mirrored pairs leave only rounding.
+    # Unit length keeps one outlier from deciding. It would bias the sum of a lopsided set, though.
+    moved = normalize(moved, dim=1) if parts[0].paired else moved / moved.square().mean().sqrt()
     count = len(moved)
     if count < 2:
         return Evidence(1.0, count)

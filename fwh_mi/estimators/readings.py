@@ -11,7 +11,7 @@ from fwh_mi.data.design import Design
 from fwh_mi.errors import require
 from fwh_mi.estimators.evidence import Evidence, evidence
 from fwh_mi.estimators.regression import Regression
-from fwh_mi.estimators.sample import Sample
+from fwh_mi.estimators.sample import Celled, Observational, Sample
 from fwh_mi.geometry.moments import Affine
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Origin, Sinks, Subspace, Units, is_centred
@@ -34,7 +34,10 @@ class Readings:
         require(norms.isfinite().all(), f"the model's activations at {site} are not finite")
         self.design, self.site, self.fingerprint, self.seed = design, site, fingerprint, seed
         usual, largest = (float(norms[int(share * len(norms))]) for share in (0.5, 0.99))
-        first = design.text and int(design.positions.min()) > 0
+        first = (
+            design.text
+            and int((design.positions if design.starts is None else design.starts).min()) > 0
+        )
         self.sinks = Sinks(max(1.5 * largest, site.sink_ratio * usual), first)
         self._means = x.mean(-1, keepdim=True) * centre
         self.x = x.sub_(self._means)
@@ -81,11 +84,10 @@ class Readings:
         found = Subspace(vectors.detach(), self.site, sample.pooled.x_mean, origin=origin)
         gain = sample.slope @ found.basis
         signs = torch.where(gain.gather(0, gain.abs().argmax(0, keepdim=True)) < 0, -1.0, 1.0)
-        found.basis, found.sinks, found.fingerprint = (
-            found.basis * signs,
-            self.sinks,
-            self.fingerprint,
-        )
+        found.basis = found.basis * signs
+        found.sinks = self.sinks
+        found.fingerprint = self.fingerprint
+        found.levels = self.design.factors[name].levels or self.design.factors[name].sides
         directed = estimator != "sign_free" and self.directed(name)
         found.units = Units(sample.pooled.y_mean, gain * signs) if directed else None
         return found
@@ -96,10 +98,8 @@ class Readings:
         given.check_stream(self.raw(torch.arange(2)))
         if self.fingerprint is not None:
             given.check_model(str(self.origin.model), self.fingerprint)
-        found, source = (
-            self.subspace(name, given.basis, given.origin.estimator or "given"),
-            given.origin,
-        )
+        found = self.subspace(name, given.basis, given.origin.estimator or "given")
+        source = given.origin
         if source.model is not None:
             moved = given.fingerprint is None or source.calibrated_on is not None
             here = self.origin.model if moved else None
@@ -116,12 +116,18 @@ class Readings:
         for name, factor in design.factors.items():
             known = factor.values[:, 0, 0].isfinite()
             alike.setdefault(known.numpy().tobytes(), {})[name] = factor.values
-        samples = {}
+        samples: dict[str, Sample] = {}
         for values in alike.values():
             known = next(iter(values.values()))[:, 0, 0].isfinite()
             rows = (known & (design.held_out == held_out)).nonzero()[:, 0]
             shared = Regression(self.x, values, design.groups, rows)
             for name in values:
-                sets = design.sets(name, held_out)
-                samples[name] = Sample(self.x, values[name], sets, design.groups, name, shared)
+                factor, sets = design.factors[name], design.sets(name, held_out)
+                parts = self.x, factor.values, sets, design.groups, name, shared
+                if factor.cells is not None:
+                    samples[name] = Celled(*parts, cells=factor.cells)
+                elif factor.covariates is not None:
+                    samples[name] = Observational(*parts, covariates=factor.covariates)
+                else:
+                    samples[name] = Sample(*parts)
         return {name: samples[name] for name in design.factors}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from functools import cached_property, reduce
-from itertools import starmap
 from operator import add
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -13,6 +13,15 @@ from fwh_mi.estimators.regression import Regression
 from fwh_mi.geometry.moments import CHUNK, Moments, Spectrum, varying_directions
 
 LEADING = 48  # A resample's components are sought among this many of the whole sample's.
+MOST_GROUPS = 512  # Any more are resampled in bundles, so that their sums take bounded memory.
+
+
+class Deviations(NamedTuple):
+    """Some activations and values, less all that they owe to anything but the factor."""
+
+    x: Float[Tensor, "n d"]
+    y: Float[Tensor, "n value"]
+    rows: Int[Tensor, " n"]
 
 
 class Sample:
@@ -45,7 +54,7 @@ class Sample:
     @cached_property
     def within(self) -> Moments:
         """Moments of what changes when this factor alone does."""
-        return reduce(add, starmap(Moments.of, self.deviations()))
+        return reduce(add, (Moments.of(x, y) for x, y, _ in self.deviations()))
 
     @property
     def penalty(self) -> float:
@@ -70,7 +79,7 @@ class Sample:
     @cached_property
     def slope(self) -> Float[Tensor, "value d"]:
         """How activations move, within a set, for a unit of the value."""
-        return self.weighted_slope(torch.ones(len(self.group_of_set.unique())))
+        return self.weighted_slope(torch.ones(len(self.group_sums[0])))
 
     def weighted_slope(self, weights: Float[Tensor, " group"]) -> Float[Tensor, "value d"]:
         """With each group counted that many times. A negative weight reverses its labels."""
@@ -79,45 +88,95 @@ class Sample:
         moved = torch.tensordot(weights.float(), yx, 1).double()
         return torch.linalg.pinv(spread, rtol=1e-9, hermitian=True) @ moved
 
+    @property
+    def paired(self) -> bool:
+        return self.sets.shape[1] == 2
+
     @cached_property
-    def group_of_set(self) -> Int[Tensor, " set"]:
-        """Numbered from 0 within this sample."""
-        return self.groups[self.sets[:, 0]].unique(return_inverse=True)[1]
+    def bundles(self) -> Int[Tensor, " row"]:
+        """Each row's group, numbered from 0 within this sample."""
+        mine = self.groups[self.sets].unique()
+        return torch.searchsorted(mine, self.groups) % min(len(mine), MOST_GROUPS)
 
     @cached_property
     def group_sums(
         self,
     ) -> tuple[Float[Tensor, "group value d"], Float[Tensor, "group value value"]]:
-        """Each group's sums of value times activation, and value times value, within its sets."""
-        count, width = int(self.group_of_set.max()) + 1, self.values.shape[-1]
-        yx, yy = (
-            torch.zeros(count, width, self.x.shape[-1]),
-            torch.zeros(count, width, width).double(),
-        )
-        for groups, (x, y) in zip(
-            self.group_of_set.split(self._chunk), self.deviations(), strict=True
-        ):
-            x, y = x.unflatten(0, (len(groups), -1)), y.unflatten(0, (len(groups), -1))
-            yx.index_add_(0, groups, (y.mT @ x).float())
-            yy.index_add_(0, groups, y.mT @ y)
-        return yx, yy
+        """Each group's sums of value times activation, and value times value, in `deviations`."""
+        count, width = int(self.bundles[self.sets].max()) + 1, self.values.shape[-1]
+        yx, yy = (torch.zeros(count, width, n).double() for n in (self.x.shape[-1], width))
+        for x, y, rows in self.deviations():
+            for n in range(width):
+                yx[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * x)
+                yy[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * y)
+        return yx.float(), yy
 
-    def deviations(self) -> Iterator[tuple[Float[Tensor, "_n d"], Float[Tensor, "_n value"]]]:
-        """Activations and values, less their mean over each set at each position, in chunks."""
-        for chunk in self.sets.split(self._chunk):
-            x, y = self.x[chunk].double(), self.values[chunk].double()
-            yield (x - x.mean(1, True)).flatten(0, 2), (y - y.mean(1, True)).flatten(0, 2)
+    def deviations(self) -> Iterator[Deviations]:
+        """Less the mean over each set at each position, in chunks."""
+        reads = self.x.shape[1]
+        for chunk in self.sets.split(max(1, CHUNK // (self.sets.shape[1] * reads))):
+            x, y = (each[chunk].double() for each in (self.x, self.values))
+            x, y = ((each - each.mean(1, True)).flatten(0, 2) for each in (x, y))
+            yield Deviations(x, y, chunk.flatten().repeat_interleave(reads))
 
     @cached_property
-    def leading(self) -> Float[Tensor, "set n k"]:
-        """The deviations in the coordinates of the leading components."""
+    def leading(self) -> tuple[Float[Tensor, "n k"], Int[Tensor, " n"]]:
+        """The deviations in the coordinates of the leading components, and each one's group."""
         basis = self.components(LEADING)
-        parts = [(x @ basis).float() for x, _ in self.deviations()]
-        return torch.cat(parts).unflatten(0, (len(self.sets), -1))
+        parts = [((x @ basis).float(), self.bundles[rows]) for x, _, rows in self.deviations()]
+        scores, groups = zip(*parts, strict=True)
+        return torch.cat(scores), torch.cat(groups)
+
+
+class Celled(Sample):
+    """Its vary-one sets are of any size: the rows that have one number in `cells`."""
+
+    def __init__(self, *parts: Any, cells: Int[Tensor, " row"]) -> None:
+        super().__init__(*parts)
+        self.cells = cells
 
     @property
-    def _chunk(self) -> int:
-        return max(1, CHUNK // (self.sets.shape[1] * self.x.shape[1]))
+    def paired(self) -> bool:
+        return bool(self.cells[self.sets.unique()].bincount().max() == 2)
+
+    def deviations(self) -> Iterator[Deviations]:
+        rows = self.sets.unique()
+        cell = self.cells[rows].unique(return_inverse=True)[1]
+        piece = (cell.bincount().cumsum(0) // CHUNK)[cell]  # Whole cells at a time.
+        for chunk in (rows[piece == n] for n in piece.unique()):
+            _, place, sizes = self.cells[chunk].unique(return_inverse=True, return_counts=True)
+            x, y = (each[chunk, 0].double() for each in (self.x, self.values))
+            sums = (e.new_zeros(len(sizes), e.shape[1]).index_add_(0, place, e) for e in (x, y))
+            x_mean, y_mean = ((total / sizes[:, None])[place] for total in sums)
+            yield Deviations(x - x_mean, y - y_mean, chunk)
+
+
+class Observational(Sample):
+    """It has no vary-one sets, so all that `covariates` explain linearly is taken out instead."""
+
+    def __init__(self, *parts: Any, covariates: Float[Tensor, "row c"]) -> None:
+        super().__init__(*parts)
+        self.covariates = covariates
+
+    @property
+    def paired(self) -> bool:
+        return False
+
+    def deviations(self) -> Iterator[Deviations]:
+        rows = self.sets.unique()
+        weights = torch.linalg.pinv(self.covariates[rows], rtol=1e-6).split(CHUNK, 1)
+        x_fit, y_fit = (
+            sum(
+                w @ each[chunk, 0].double()
+                for w, chunk in zip(weights, rows.split(CHUNK), strict=True)
+            )
+            for each in (self.x, self.values)
+        )
+        for chunk in rows.split(CHUNK):
+            known = self.covariates[chunk]
+            yield Deviations(
+                self.x[chunk, 0] - known @ x_fit, self.values[chunk, 0] - known @ y_fit, chunk
+            )
 
 
 class Resample(Sample):
@@ -125,7 +184,7 @@ class Resample(Sample):
 
     def __init__(self, parent: Sample, counts: Int[Tensor, " group"]) -> None:
         self.parent, self.counts = parent, counts
-        sets = parent.sets.repeat_interleave(counts[parent.group_of_set], 0)
+        sets = parent.sets.repeat_interleave(counts[parent.bundles[parent.sets[:, 0]]], 0)
         super().__init__(parent.x, parent.values, sets, parent.groups, parent.name)
         self.value_directions = parent.value_directions
 
@@ -137,10 +196,15 @@ class Resample(Sample):
     def slope(self) -> Float[Tensor, "value d"]:
         return self.parent.weighted_slope(self.counts.float())
 
+    def deviations(self) -> Iterator[Deviations]:
+        for chunk in self.parent.deviations():
+            if (counts := self.counts[self.parent.bundles[chunk.rows]]).any():
+                yield Deviations(*(each.repeat_interleave(counts, 0) for each in chunk))
+
     def components(self, count: int) -> Float[Tensor, "d k"]:
         if count > LEADING // 4:  # Too close to the edge of the leading ones.
             return super().components(count)
-        scores, weights = self.parent.leading, self.counts[self.parent.group_of_set]
-        covariance = (scores * weights[:, None, None]).flatten(0, 1).T @ scores.flatten(0, 1)
+        scores, groups = self.parent.leading
+        covariance = (scores * self.counts[groups, None]).T @ scores
         turn = Spectrum.of(covariance.double()).directions[:, :count]
         return self.parent.components(LEADING) @ turn

@@ -42,6 +42,11 @@ class Edit:
         start = x if self.rest is None else like(self.rest)
         return (start + move @ like(self.write)).to(activations.dtype)
 
+    @property
+    def is_addition(self) -> bool:
+        """Whether it adds one and the same vector to every activation."""
+        return self.read is None and self.rest is None and self.offset.ndim == 1
+
     def affine(self) -> Affine:
         """The same map as one matrix and one bias, in float64."""
         require(self.offset.ndim == 1, "this edit differs by row, so it is not one affine map")

@@ -76,6 +76,7 @@ class Subspace:
         self.basis: Float[Tensor, "d_model k"] = orthonormal(columns)
         self.site, self.origin = Site(site), origin or Origin()
         self.sinks: Sinks | None = None
+        self.levels: tuple[str, ...] | None = None
         self.fingerprint: Float[Tensor, " n"] | None = None
         self.mean = None if mean is None else as_float64(mean, "mean")
         require(
@@ -99,6 +100,17 @@ class Subspace:
         """The mean, or zero if there is none."""
         return torch.zeros(self.d_model).double() if self.mean is None else self.mean
 
+    def value(self, given: object) -> Float[Tensor, "*each value"]:
+        """Numbers as they are, a level's name as its value, and two names as the step between."""
+        if isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str):
+            return self.value(given[1]) - self.value(given[0])
+        if not isinstance(given, str):
+            return torch.atleast_1d(as_float64(given, "value"))
+        names = [level.casefold() for level in self.levels or ()]
+        known = ", ".join(self.levels or ["numbers"])
+        require(given.casefold() in names, f"no value {given!r}; this factor's are {known}")
+        return torch.eye(len(names)).double()[names.index(given.casefold()), len(names) == 2 :]
+
     def transferred(self) -> "Subspace":
         """A copy that any model of this width accepts. Its origin stays as it is."""
         free = copy.copy(self)
@@ -112,8 +124,7 @@ class Subspace:
             mine is None
             or (mine.shape == fingerprint.shape and (mine - fingerprint).norm() < SAME_WEIGHTS),
             f"this subspace belongs to {home}, and this {name} has other weights; refit it here "
-            "or, "
-            "to carry it over on purpose, pass subspace.transferred()",
+            "or, to carry it over on purpose, pass subspace.transferred()",
         )
 
     def check_stream(self, x: Float[Tensor, "*shape d"]) -> None:
@@ -140,7 +151,10 @@ class Subspace:
         tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
         tensors |= {} if self.mean is None else {"mean": self.mean}
         tensors |= {} if self.fingerprint is None else {"fingerprint": self.fingerprint}
-        described = asdict(self.origin) | {"sinks": self.sinks and json.dumps(self.sinks)}
+        described = asdict(self.origin) | {
+            "sinks": self.sinks and json.dumps(self.sinks),
+            "levels": self.levels,
+        }
         known = {key: value for key, value in described.items() if value is not None}
         storage.write_tensors(Path(path), "subspace", tensors, known | {"site": self.site})
 
@@ -150,11 +164,13 @@ class Subspace:
         with storage.reading(Path(path), "subspace"):
             site, bos = metadata.pop("site"), json.loads(metadata.pop("bos", "null"))
             sinks = json.loads(metadata.pop("sinks", "null"))
+            levels = json.loads(metadata.pop("levels", "null"))
             origin = replace(Origin(bos=bos), **metadata)  # type: ignore[arg-type]
             loaded = cls(tensors["basis"], site, tensors.get("mean"), origin=origin)
             loaded.basis = tensors["basis"]  # Bit for bit, not orthonormalised again.
             loaded.units = Units(tensors["centre"], tensors["gain"]) if "gain" in tensors else None
             loaded.sinks, loaded.fingerprint = sinks and Sinks(*sinks), tensors.get("fingerprint")
+            loaded.levels = levels and tuple(levels)
         return loaded
 
     def __repr__(self) -> str:

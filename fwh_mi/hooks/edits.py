@@ -15,7 +15,7 @@ from fwh_mi.backends.protocol import Hook
 from fwh_mi.errors import require, require_type
 from fwh_mi.geometry.edit import Change, isolation, orthogonalization, replacement, steering
 from fwh_mi.geometry.site import Site
-from fwh_mi.geometry.subspace import Subspace, as_float64, require_subspaces
+from fwh_mi.geometry.subspace import Subspace, require_subspaces
 from fwh_mi.hooks.placing import EditHook, WholePatch
 from fwh_mi.hooks.positions import Positions
 
@@ -103,12 +103,16 @@ def steer(
     """Move the factor `by` a change in its value, or set it `to` a value.
 
     For pairs, side a is 0 and side b is 1, so the default `by=1` goes from one to the other. For a
-    world a value is a belief. A [batch, value] table gives each row its own. The coordinates of
-    the subspaces in `hold` stay as they were.
+    world a value is a belief. A class goes by its name, as in `to="March"` or `by=("May", "June")`.
+    A [batch, value] table gives each row its own. The coordinates of the subspaces in `hold` stay
+    as they were.
     """
     require_subspaces(subspace)
     require(by is None or to is None, "give `by` or `to`, not both")
-    value = torch.atleast_1d(as_float64(to if to is not None else 1 if by is None else by, "value"))
+    require(
+        not isinstance(by, str), f"a step runs between two values: give to={by!r}, or by=(FROM, TO)"
+    )
+    value = subspace.value(to if to is not None else 1 if by is None else by)
     held = [s for s in _listed(hold) if not torch.equal(s.basis, subspace.basis)]
     change = steering(subspace, value[:, None] if value.ndim == 2 else value, to is not None, held)
     hook = EditHook(subspace.site, change, positions, [subspace, *held])

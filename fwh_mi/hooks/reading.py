@@ -12,7 +12,7 @@ from fwh_mi.backends.plain import Done, at
 from fwh_mi.backends.protocol import Hook, Model
 from fwh_mi.backends.registry import backend_of, reader_of
 from fwh_mi.backends.state import device_of, evaluating
-from fwh_mi.data.texts import encode
+from fwh_mi.data.layout import encode
 from fwh_mi.errors import require
 from fwh_mi.geometry.site import Site
 from fwh_mi.hooks.attaching import SiteHook, attached

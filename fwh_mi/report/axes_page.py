@@ -1,5 +1,6 @@
 """The language study's report."""
 
+import math
 from itertools import combinations
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import pandas as pd
 from fwh_mi.estimators.evidence import SIGNIFICANCE
 from fwh_mi.report import shared
 from fwh_mi.report.page import Section, write_page
-from fwh_mi.report.summaries import axes_summary
+from fwh_mi.report.summaries import axes_summary, lines
 from fwh_mi.report.terminal import Grid, number
-from fwh_mi.results import AxesResults, Geometry
+from fwh_mi.results import AxesResults, Geometry, Tuned
 from fwh_mi.scores import plots, verdicts
+from fwh_mi.scores.doses import advice, dose_figure
 from fwh_mi.scores.tables import Audit
 
 MOST_PAIRS_DRAWN = 15
@@ -24,9 +26,10 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
     facts = [
         f"Layer {results['layer']} is the output of block {results['layer']}, counting from 0. "
         "Directions are fitted on two thirds of the groups, and scored on the rest.",
-        f"Interventions change the last token only, in up to {scored} held-out pairs an axis. "
-        f"Axes with answers ({answered}) are scored on the choice between them, and any other on "
-        "the whole next-token distribution.",
+        f"Interventions use up to {scored} held-out pairs an axis, and are scored at the end of "
+        f"the text. Axes with answers ({answered}) are scored on the choice among them, two "
+        "responses to one prompt on their log-odds, and any other axis on the whole next-token "
+        "distribution.",
         *results["notes"],
     ]
     sections = [
@@ -39,7 +42,8 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
             "across halves of the data. Probe cos is the probe's |cos| with the direction. Swap is "
             "1 if patching brings the donor's prediction, and 0 if it does nothing.",
         ),
-        *([_cosines(results)] if len(names) > 1 else []),
+        *(section for item in results["tuning"].items() for section in _tuning(*item)),
+        *([_cosines(results)] if len(lines(results)) > 1 else []),
         *([_post_style(results)] if "post_style" in results else []),
         *([_depth(results)] if results["by_layer"] else []),
         *([_flips(results)] if results["flips"] else []),
@@ -50,7 +54,7 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
             else []
         ),
         *([shared.matrices(results, names)] if len(names) > 1 else []),
-        *([shared.steering(results)] if names else []),
+        *([shared.steering(results)] if results["steering"] else []),
     ]
     write_page(folder, summary._replace(facts=facts), sections)
 
@@ -60,14 +64,14 @@ def _found(geometry: Geometry) -> list[str]:
 
 
 def _cosines(results: AxesResults) -> Section:
-    designs: dict[str, Geometry] = {"Your pairs": results}
+    designs: dict[str, Geometry] = {"Your data": results}
     if "post_style" in results:
         designs = {"Crossed frames": results, "The post's style": results["post_style"]}
     figure, grid = plots.panels(len(designs), 2, 4.6, 3.4)
     for (left, right), (title, found) in zip(grid, designs.items(), strict=True):
         names, cosines = found["axes"], found["cos"]
         plots.heatmap(left, cosines, names, names, f"{title}: cosine", signed=True)
-        pairs = list(combinations(map(names.index, _found(found)), 2))
+        pairs = list(combinations(lines(found), 2))
         pairs = sorted(pairs, key=lambda p: abs(cosines[p[0]][p[1]]))[-MOST_PAIRS_DRAWN:]
         for y, (i, j) in enumerate(pairs):
             right.plot(found["cos_interval"][i][j], [y, y], color=plots.COLOURS[0])
@@ -90,12 +94,26 @@ def _cosines(results: AxesResults) -> Section:
         "Angles between axes",
         figure,
         "Left: the cosine between the axes' directions, each from side a to side b. 0 is "
-        "orthogonal, "
-        "and -1 is one line with the labels reversed. Right: the largest of them, with 95% "
-        "intervals from resampling groups. Chance is shown for directions drawn evenly, drawn with "
-        "the activations' covariance, and fitted with the sides exchanged in half of the groups. A "
-        "cosine outside all three is shared structure.",
+        "orthogonal, and -1 is one line with the labels reversed. Right: the largest of them, "
+        "with 95% intervals from resampling groups. Chance is shown for directions drawn evenly, "
+        "drawn with the activations' covariance, and fitted with the sides exchanged in half of "
+        "the groups. A cosine outside all three is shared structure.",
     )
+
+
+def _tuning(name: str, tuned: Tuned) -> list[Section]:
+    curves = Section(
+        f"Steering {name}",
+        dose_figure(tuned),
+        f"{advice(tuned)} Each line is one layer at rising strengths, with the mean difference "
+        "added at every token, on half of the held-out data. The star is the chosen setting, "
+        "scored on the other half.",
+    )
+    columns = ["prompt", "unsteered", "steered"]
+    rows = [[row["prompt"], row["unsteered"], row["steered"]] for row in tuned["samples"]]
+    caption = "Greedy text after held-out prompts, at the best setting."
+    samples = Section(f"Text under steering of {name}", Grid(columns, rows), caption)
+    return [curves, samples] if rows else [curves]
 
 
 def _post_style(results: AxesResults) -> Section:
@@ -135,7 +153,7 @@ def _depth(results: AxesResults) -> Section:
         "By depth",
         figure,
         "Every layer, from one pass, with swap on up to 64 pairs an axis. An axis can be readable "
-        "at the last token long before patching it there matters, since later blocks can fetch it "
+        "at a token long before patching it there matters, since later blocks can fetch it "
         "again from earlier tokens.",
     )
 
@@ -143,7 +161,7 @@ def _depth(results: AxesResults) -> Section:
 def _flips(results: AxesResults) -> Section:
     answers = results["has_answers"]
     rows = [
-        [str(r["patched"]), str(r["with"]), *(f"{r[name]:.0%}" for name in answers)]
+        [str(r["patched"]), str(r["with"]), *(f"{r.get(name, math.nan):.0%}" for name in answers)]
         for r in results["flips"]
     ]
     return Section(
@@ -163,9 +181,8 @@ def _audit(results: AxesResults) -> Section:
         "Is the probe safe to steer with?",
         Grid(list(shown.columns), shown.to_numpy().tolist()),
         "The ridge probe, its repair (the probe times the covariance) if that does better, the "
-        "encode "
-        "direction and a random one, with 95% intervals. The angle is to the encode direction, and "
-        "its interval is over refits of that direction. A pass needs evidence of the factor, "
-        f"{verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step that beats "
-        f"shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
+        "encode direction and a random one, with 95% intervals. The angle is to the encode "
+        "direction, and its interval is over refits of that direction. A pass needs evidence of "
+        f"the factor, {verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step "
+        f"that beats shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
     )

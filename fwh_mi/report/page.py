@@ -20,12 +20,14 @@ class Section(NamedTuple):
 
 
 def write_page(folder: Path, summary: Summary, sections: Sequence[Section]) -> None:
-    images = {}
+    images, stems = dict[str, object](), set[str]()
     for heading, figure, _ in sections:
         if isinstance(figure, Figure):
             if summary.warning:
                 figure.suptitle(summary.warning.partition(":")[0], color="#b3261e", weight="bold")
-            stem = storage.slug(heading)
+            stem = storage.slug(heading)[:80]
+            stem += f"-{len(images)}" * (stem in stems)  # Users' names may differ only in symbols.
+            stems.add(stem)
             files = {kind: render(figure, kind) for kind in ("png", "pdf")}
             for kind, data in files.items():
                 storage.write_bytes(folder / "figures" / f"{stem}.{kind}", data)

@@ -5,7 +5,7 @@ from typing import cast
 
 from fwh_mi.errors import shortened
 from fwh_mi.report.terminal import Grid, Summary, number
-from fwh_mi.results import AxesResults, Scores, ToyResults
+from fwh_mi.results import AxesResults, Geometry, Scores, ToyResults
 
 SCORES = {
     "r2": "R²",
@@ -62,10 +62,14 @@ def toy_summary(results: ToyResults) -> Summary:
         )
     title = (
         f"{count} factor{'s' * (count > 1)} ({world['kind']}), {results['settings']['arch']} with "
-        "a "
-        f"{results['settings']['head']} head, at {results['site']}"
+        f"a {results['settings']['head']} head, at {results['site']}"
     )
     return Summary(title, facts, [estimator_grid(estimators, encode)], results["verdict"], warning)
+
+
+def lines(geometry: Geometry) -> list[int]:
+    """The places of the axes that have one direction, and so signed cosines."""
+    return [n for n, row in enumerate(geometry["cos"]) if number(row[n]) != "n/a"]
 
 
 def axes_summary(results: AxesResults) -> Summary:
@@ -81,23 +85,26 @@ def axes_summary(results: AxesResults) -> Summary:
             encode, ridge = (
                 results["estimators"][k]["per_factor"][name] for k in (results["encode"], "ridge")
             )
-            row[1] = " → ".join(results["sides"][name])
+            values = results["sides"][name]
+            row[1] = (
+                f"{len(values)} values"
+                if len(values) > 2
+                else " → ".join(values or ["low", "high"])
+            )
             figures = [
                 results["reliability"][name],
-                ridge["cosines_with_encode"][0],
+                ridge["overlap_with_encode"] ** 0.5,
                 encode["swap"],
                 ridge["swap"],
             ]
         rows.append([*row, *(number(figure, 2) for figure in figures)])
     header = ["axis", "direction", "R²", "split-half", "probe cos", "swap", "probe swap"]
-    grids, found = (
-        [Grid(header, rows)],
-        [n for n, name in enumerate(names) if results["directed"][name]],
-    )
+    grids = [Grid(header, rows)]
+    found = lines(results)
     if 1 < len(found) <= 6:
         cosines = [[names[i], *(number(results["cos"][i][j], 2) for j in found)] for i in found]
         grids.append(Grid(["cosine", *(names[i] for i in found)], cosines))
-    title = f"{results['model']}, layer {results['layer']}: {results['site']}, last token"
+    title = f"{results['model']}, layer {results['layer']}: {results['site']}, {results['place']}"
     notes = (
         [] if "post_style" in results else [shortened(note, 400) for note in results["notes"][:6]]
     )

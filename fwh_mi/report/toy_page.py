@@ -59,11 +59,9 @@ def _contrast(results: ToyResults) -> Section:
 
 def _training(results: ToyResults) -> Section:
     training = results["training"]
-    curve, chance, bayes = (
-        pd.DataFrame(training["curve"]),
-        training["chance_loss"],
-        training["bayes_loss"],
-    )
+    curve = pd.DataFrame(training["curve"])
+    chance = training["chance_loss"]
+    bayes = training["bayes_loss"]
     figure, grid = plots.panels(1, 2, 4.4, 3.1)
     left, right = grid[0]
     left.plot(curve["step"], chance - curve["gap"] * (chance - bayes), label="model")

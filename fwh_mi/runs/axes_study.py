@@ -10,13 +10,17 @@ import torch
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.data.design import Design
+from fwh_mi.data.neutral import PASSAGES
 from fwh_mi.designs import grammar, post_style_grammar
 from fwh_mi.estimators import resampling
 from fwh_mi.estimators.linear import refitter
-from fwh_mi.geometry.angles import off_diagonal, overlap, overlap_matrix
+from fwh_mi.geometry.angles import off_diagonal, overlap, overlap_matrix, paired_overlap
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.results import AxesResults, Depth, Geometry
+from fwh_mi.results import AxesResults, Cells, Depth, Geometry, Tuned
 from fwh_mi.runs import measure
+from fwh_mi.scores import tuning
+from fwh_mi.scores.bench import has_target
+from fwh_mi.scores.doses import advice
 from fwh_mi.study import Study
 
 RELIABLE = 0.7
@@ -35,11 +39,12 @@ def study_axes(
     every_layer: bool = False,
     extras: Sequence[str] = (),
     seed: int = 0,
+    neutral: Sequence[str] = PASSAGES,
 ) -> AxesOutcome:
     """With no design, the built-in grammar beside the post's style of pairs.
 
     `layer` defaults to three quarters of the depth, which is 9 in GPT-2-small. `extras` may name
-    the estimators patching and sign_free.
+    the estimators patching and sign_free. With `every_layer`, steering is tuned against `neutral`.
     """
     layer = backend_of(model).facts.layers * 3 // 4 if layer is None else layer
     built_in, design = design is None, design or grammar(model, seed)
@@ -56,15 +61,23 @@ def study_axes(
         tried = {"mean_difference": writes}
         tried |= {name: study.decode(name, factors=writes) for name in ("ols", "ridge")}
         if "patching" in extras:
-            tried["patching"] = study.encode("patching", factors=writes)
+            tried["patching"] = study.encode(
+                "patching", factors=[n for n in writes if has_target(design, n)]
+            )
         if "sign_free" in extras:
             tried["sign_free"] = saved["sign_free"] = study.encode("sign_free")
-        answered = study.bench.predictions.names
+        answered = study.bench.predictions.asked
+        acting = [n for n in writes if has_target(design, n) or design.factors[n].prompted]
+        steered = {
+            label: {name: found[name] for name in acting}
+            for label, found in (("encode", writes), ("ridge", tried["ridge"]))
+        }
         results = AxesResults(
             **_geometry(study, writes),
             model=str(study.readings.origin.model),
             layer=layer,
             site=study.site,
+            place=design.place,
             seed=seed,
             routes=study.runner.taken,
             pairs_scored={name: len(pairs.base) for name, pairs in study.bench.pairs.items()},
@@ -74,11 +87,12 @@ def study_axes(
                 k: measure.scores(study, each, writes) for k, each in tried.items() if each
             },
             audit=measure.records(study.audit(dict.fromkeys(study.factors) | tried["ridge"])),
-            steering=measure.steering(study, {"encode": writes, "ridge": tried["ridge"]})
-            if writes
-            else {},
-            flips=measure.records(study.flips(writes)) if answered and writes else [],
+            steering=measure.steering(study, steered) if steered["encode"] else {},
+            flips=measure.records(study.flips(writes))
+            if answered and any(has_target(design, n) for n in writes)
+            else [],
             by_layer=depths,
+            tuning=_tuning(study, saved, neutral) if every_layer else {},
             verdict="",
         )
     if built_in:
@@ -112,8 +126,10 @@ def verdict(results: AxesResults) -> str:
         for outcome, wording in (("pass", "passes"), ("fail", "fails"))[: 1 + (role == "given")]:
             if axes := [name for name in found if rows[name, role]["outcome"] == outcome]:
                 sentences.append(f"{subject} {wording} the steering audit on {', '.join(axes)}.")
-    if len(found) > 1:
-        i, j = max(combinations(map(names.index, found), 2), key=lambda p: abs(cosines[p[0]][p[1]]))
+    sentences += [f"For {name}: {advice(tuned)}" for name, tuned in results["tuning"].items()]
+    lines = [n for n in map(names.index, found) if not math.isnan(cosines[n][n])]
+    if len(lines) > 1:
+        i, j = max(combinations(lines, 2), key=lambda p: abs(cosines[p[0]][p[1]]))
         chance = results["chance"]["covariance_matched"]["p95_of_largest"]
         sentences.append(
             f"The closest axes are {names[i]} and {names[j]}, at cosine {cosines[i][j]:+.2f}; "
@@ -126,11 +142,28 @@ def _directions(study: Study) -> dict[str, Subspace]:
     return study.encode(factors=[name for name, test in study.evidence().items() if test.found])
 
 
+def _tuning(
+    study: Study, saved: Mapping[str, Mapping[str, Subspace]], neutral: Sequence[str]
+) -> dict[str, Tuned]:
+    """For each two-valued axis that has directions, and held-out groups enough to halve."""
+    found, layers = {}, tuning.default_layers(study.runner.backend.facts.layers)
+    for name, factor in study.design.factors.items():
+        directions = {n: saved[f"layer-{n}"][name] for n in layers if name in saved[f"layer-{n}"]}
+        if factor.sides and directions and tuning.halves(study.design, name, study.seed):
+            found[name] = tuning.tuned(study.runner, directions, neutral, seed=study.seed)
+    return found
+
+
 def _table(
     study: Study, writes: Mapping[str, Subspace], cell: Callable[[str, str], Cell], blank: Cell
 ) -> list[list[Cell]]:
     names = study.factors
     return [[cell(a, b) if a in writes and b in writes else blank for b in names] for a in names]
+
+
+def _abs_cos(study: Study, writes: Mapping[str, Subspace]) -> Cells:
+    """The root of the overlap, which for two lines is the size of their cosine."""
+    return _table(study, writes, lambda a, b: overlap(writes[a], writes[b]) ** 0.5, math.nan)
 
 
 def _depth(study: Study, layer: int, writes: Mapping[str, Subspace]) -> Depth:
@@ -139,33 +172,39 @@ def _depth(study: Study, layer: int, writes: Mapping[str, Subspace]) -> Depth:
     return Depth(
         layer=layer,
         ridge_r2=study.r2() if varied else dict.fromkeys(study.factors, math.nan),
-        abs_cos=_table(study, writes, lambda a, b: overlap(writes[a], writes[b]) ** 0.5, math.nan),
+        abs_cos=_abs_cos(study, writes),
         overlap=measure.mean(off_diagonal(overlap_matrix(list(writes.values())))),
         swap={n: float(swap[n][n]) if n in writes else math.nan for n in study.factors},
     )
 
 
 def _geometry(study: Study, writes: Mapping[str, Subspace]) -> Geometry:
-    fits = {}
-    for name, found in writes.items():
-        refits = resampling.resampled(study.readings.fit[name], refitter(found), 1, study.seed)[
-            ..., 0
-        ]
-        fits[name] = refits * (refits @ found.basis).sign()  # A refit's own sign is arbitrary.
-    signed, blank = study.cosines(writes).frame if writes else {}, (math.nan, math.nan)
-    cosines = _table(study, writes, lambda a, b: float(signed[a][b]), math.nan)
+    fit, blank = study.readings.fit, (math.nan, math.nan)
+    fits = {
+        n: resampling.resampled(fit[n], refitter(s), s.rank, study.seed) for n, s in writes.items()
+    }
+    lines = {name: found for name, found in writes.items() if found.rank == 1}
+    # A refit's own sign is arbitrary.
+    turned = {n: (fits[n] * (s.basis.T @ fits[n]).sign())[..., 0] for n, s in lines.items()}
+    signed = study.cosines(lines).frame if lines else {}
     return Geometry(
         axes=study.factors,
-        sides={name: list(factor.sides or ()) for name, factor in study.design.factors.items()},
+        sides={
+            name: list(factor.levels or factor.sides or ())
+            for name, factor in study.design.factors.items()
+        },
         evidence={name: test.p for name, test in study.evidence().items()},
         directed={name: name in writes for name in study.factors},
-        cos=cosines,
+        cos=_table(study, lines, lambda a, b: float(signed[a][b]), math.nan),
         cos_interval=_table(
-            study, writes, lambda a, b: resampling.interval((fits[a] * fits[b]).sum(1)), blank
+            study, lines, lambda a, b: resampling.interval((turned[a] * turned[b]).sum(1)), blank
         ),
-        abs_cos=[[abs(cosine) for cosine in row] for row in cosines],
+        abs_cos=_abs_cos(study, writes),
         abs_cos_interval=_table(
-            study, writes, lambda a, b: resampling.interval((fits[a] * fits[b]).sum(1).abs()), blank
+            study,
+            writes,
+            lambda a, b: resampling.interval(paired_overlap(fits[a], fits[b]).sqrt()),
+            blank,
         ),
         ridge_r2=study.r2(),
         reliability=dict.fromkeys(study.factors, math.nan)

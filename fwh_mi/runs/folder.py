@@ -1,7 +1,7 @@
 """A command's output folder: one writer at a time, and no finished run or user's file lost."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from typing import NamedTuple
 from fwh_mi import storage
 from fwh_mi.errors import InputError, require
 from fwh_mi.geometry.subspace import Subspace
+from fwh_mi.hooks.export import export
+from fwh_mi.results import Tuned
 from fwh_mi.runs import ledger
 from fwh_mi.storage import CHECKPOINT, CONFIG, MODEL, REPORT, RESULTS
 
@@ -82,6 +84,20 @@ def sweep_folder(out: Path) -> Iterator[Path]:
 def save_subspaces(folder: Path, subspaces: Mapping[str, Subspace]) -> None:
     for name, subspace in subspaces.items():
         subspace.save(folder / f"{storage.file_stem(name)}.safetensors")
+
+
+def save_steering(
+    folder: Path,
+    tuning: Mapping[str, Tuned],
+    subspaces: Mapping[str, Mapping[str, Subspace]],
+    endings: Sequence[str],
+) -> None:
+    """Each recommended vector, in each format."""
+    for name, tuned in tuning.items():
+        if (best := tuned["best"]) and best["works"]:
+            for ending in endings:
+                path = folder / f"{storage.file_stem(name)}.{ending}"
+                export(subspaces[f"layer-{best['layer']}"][name], path, best["by"])
 
 
 def _differences(folder: Path, wanted: Mapping[str, object]) -> list[str]:

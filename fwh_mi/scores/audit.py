@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,10 +15,10 @@ from fwh_mi.estimators.readings import Readings
 from fwh_mi.geometry.angles import paired_overlap
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import causal
-from fwh_mi.scores.bench import Bench, Effect, Trial
+from fwh_mi.scores.bench import Bench, Effect, Trial, has_target, tokens_rerun
 from fwh_mi.scores.confounds import confound, what_differs
 from fwh_mi.scores.probing import probe_inside
-from fwh_mi.scores.verdicts import Controls, Figures, Verdict, verdict
+from fwh_mi.scores.verdicts import Behaviour, Controls, Figures, Verdict, verdict
 
 ROLES = ("given", "repaired", "encode", "random")
 SHUFFLES = 19  # A subspace must beat them all, which chance does once in 20.
@@ -39,8 +40,8 @@ class Row(NamedTuple):
     angle: Estimate = Estimate()
     swap: Estimate = Estimate()
     collateral: Estimate = Estimate()
+    effect: Estimate = Estimate()
     whole: float = math.nan
-    effect: float = math.nan
     shuffled: float = math.nan
 
 
@@ -104,17 +105,26 @@ def _controls(
     and facing either way.
     """
     values = readings.design.factors[name].values
-    every = max(1, len(bench.pairs[name].base) // max(16, STEERED_READS // values.shape[1]))
+    every = max(
+        1, len(bench.pairs[name].base) // max(16, STEERED_READS // tokens_rerun(readings.design))
+    )
+    every = 1 if readings.design.factors[name].prompted else every  # There the step is the test.
 
     def stepped(slope: Float[Tensor, "value d"]) -> Trial:
         return Trial(
             name,
             lambda p: lambda x: x + ((values[p.donor] - values[p.base]).double() @ slope).to(x),
             every,
+            patches=False,
         )
 
     sample, trials = readings.fit[name], dict[tuple[str, str, object], Trial]()
-    trials[name, "patched", "whole"] = causal.replaced(readings, name)
+    # An unrelated donor's whole vector would bring all else in it, so the class means stand in.
+    unrelated = readings.design.factors[name].covariates is not None
+    whole = (
+        stepped(sample.slope)._replace(every=1) if unrelated else causal.replaced(readings, name)
+    )
+    trials[name, "patched", "whole"] = whole
     for role, subspace in tried.items():
         trials[name, "steered", role] = stepped(sample.slope @ subspace.basis @ subspace.basis.T)
     for n, slope in enumerate(resampling.shuffled_slopes(sample, SHUFFLES, readings.seed)):
@@ -138,7 +148,8 @@ def _judged(
         random=effects["patched", "random"].swap,
         shuffled=max(effects["shuffled", n].progress for n in range(SHUFFLES)),
         floor=causal.collateral_floor(readings.design, name, bench.pairs[name]),
-        answered=name in bench.predictions.names,
+        step=effects["steered", "encode"].progress,
+        kind=_behaviour(bench, name),
     )
     refits = resampling.resampled(readings.fit[name], estimator, encode.rank, readings.seed)
     rows = {}
@@ -148,8 +159,11 @@ def _judged(
         )
         cosines = paired_overlap(subspace.basis[None], torch.cat([encode.basis[None], refits]))
         angles = cosines.sqrt().clamp(max=1).acos().rad2deg()
-        effect, mixed = effects["steered", role].progress, confound(readings, name, subspace.basis)
-        figures = Figures(row.r2.value, row.swap.value, effect, row.collateral.value, mixed)
+        step, mixed = effects["steered", role], confound(readings, name, subspace.basis)
+        effect = _ratio(readings, step.advance, step.distance, step.base)
+        figures = Figures(
+            row.r2.value, row.swap.value, effect.value, effect.low, row.collateral.value, mixed
+        )
         rows[role] = row._replace(
             verdict=verdict(figures, controls),
             angle=Estimate(float(angles[0]), *resampling.interval(angles[1:])),
@@ -163,26 +177,33 @@ def _judged(
     return Finding(readings.evidence(name).p, rows | {"repaired": rows[best]}, tried[best])
 
 
+def _behaviour(bench: Bench, name: str) -> Behaviour:
+    if bench.runner.design.factors[name].prompted:
+        return "responses"
+    if not has_target(bench.runner.design, name):
+        return "none"
+    return "answers" if name in bench.predictions.names else "next token"
+
+
+def _ratio(readings: Readings, top: Tensor, bottom: Tensor, rows: Int[Tensor, " n"]) -> Estimate:
+    samples = resampling.ratio_samples(top, bottom, readings.design.groups[rows], readings.seed)
+    return Estimate(float(top.sum() / bottom.sum()), *resampling.interval(samples))
+
+
 def _measured(row: Row, readings: Readings, name: str, subspace: Subspace, patch: Effect) -> Row:
     """The row with its figures that are ratios of sums over held-out groups."""
-    groups, test = readings.design.groups, readings.test[name]
-
-    def ratio(top: Tensor, bottom: Tensor, rows: Int[Tensor, " n"]) -> Estimate:
-        samples = resampling.ratio_samples(top, bottom, groups[rows], readings.seed)
-        return Estimate(float(top.sum() / bottom.sum()), *resampling.interval(samples))
-
+    test, ratio = readings.test[name], partial(_ratio, readings)
     probe, rows = probe_inside(readings, name, subspace), test.regression.rows
     y = test.values[rows].double()
     errors = y - (readings.x @ probe.weight.float())[rows] - probe.bias
     total = (y - y.mean((0, 1))).square().sum((1, 2))
     sizes = [
-        torch.stack([(x @ subspace.basis).square().sum(1), x.square().sum(1)])
-        for x, _ in test.deviations()
+        ((x @ subspace.basis).square().sum(1), x.square().sum(1), r)
+        for x, _, r in test.deviations()
     ]
-    inside, whole = torch.cat(sizes, 1).view(2, len(test.sets), -1).sum(2)
     return row._replace(
         r2=ratio(total - errors.square().sum((1, 2)), total, rows),
-        variance=ratio(inside, whole, test.sets[:, 0]),
+        variance=ratio(*map(torch.cat, zip(*sizes, strict=True))),
         swap=ratio(patch.before - patch.after, patch.before, patch.base),
         collateral=ratio(patch.spilled, patch.before, patch.base),
     )

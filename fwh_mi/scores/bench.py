@@ -4,6 +4,8 @@ A `Bench` holds the pairs. A `Trial` is an edit to try on one factor's, and an `
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -15,8 +17,8 @@ from fwh_mi.backends.state import evaluating
 from fwh_mi.data.design import Design
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.geometry.edit import Change
-from fwh_mi.geometry.site import Site
-from fwh_mi.scores.predictions import Predictions, divergence
+from fwh_mi.geometry.moments import Moments
+from fwh_mi.scores.predictions import Output, Predictions, Rows, divergence
 
 CHUNK_TOKENS = 16_384
 KEPT_BYTES = 600e6
@@ -31,6 +33,7 @@ class Trial(NamedTuple):
     factor: str
     change: Callable[[Pairs], Change]  # The edit to the base rows.
     every: int = 1  # Only one pair in this many is run.
+    patches: bool = True  # False for a step, which can be scored where a donor gives no target.
 
 
 class Effect(NamedTuple):
@@ -55,7 +58,8 @@ class Effect(NamedTuple):
 
     @property
     def progress(self) -> float:
-        """The signed share of the way to the target: the effect of steering."""
+        """The effect of steering: the signed share of the way to the target or, between two
+        responses to one prompt, the shift in their log-odds."""
         return float(self.advance.sum() / self.distance.sum())
 
 
@@ -67,117 +71,173 @@ def draw_pairs(design: Design, name: str, held_out: bool, most: int, seed: int) 
     return Pairs(base[chosen], donor[chosen])
 
 
+def tokens_rerun(design: Design) -> int:
+    """About how many tokens of a row go through the model again after an edit."""
+    answers = [f.answers for f in design.factors.values() if f.answers is not None]
+    stems = sum(((a[..., 1:] >= 0).sum((1, 2)) for a in answers if a.ndim == 3), torch.zeros(1))
+    lines = sum(((a[..., 1] >= 0).sum(1) for a in answers if a.ndim == 3), torch.zeros(1))
+    text = (design.scored_at - design.edited_at[:, 0] + 1).clamp(min=1)
+    return int((text * lines.clamp(min=1) + stems).float().mean())
+
+
+def has_target(design: Design, name: str) -> bool:
+    """Whether a donor tells what the base's prediction should become.
+
+    Two responses to one prompt have one prediction. Two unrelated texts differ in their next token
+    for every reason, so only answers can be compared.
+    """
+    factor = design.factors[name]
+    return not factor.prompted and (factor.covariates is None or factor.answers is not None)
+
+
 class Bench:
     """Each factor's pairs, ready for edits after `depth` blocks or later."""
 
     def __init__(self, runner: Runner, depth: int, pairs: Mapping[str, Pairs]) -> None:
         self.runner, self.depth, self.pairs = runner, depth, pairs
         self.predictions = Predictions(runner)
-        self._rows: list[_Rows] = []
+        self._pieces: dict[int, tuple[Rows, Output]] = {}
         self._batches: dict[tuple[int, str], Batch] = {}
+        self._typical: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def run(self, readings: Readings, trials: Sequence[Trial]) -> list[Effect]:
         """Pass all trials in one call. Prefixes too large to cache are recomputed on every call."""
-        pieces: list[list[Effect]] = [[] for _ in trials]
+        design, pieces = readings.design, [list[Effect]() for _ in trials]
+        live = [
+            (trial, found)
+            for trial, found in zip(trials, pieces, strict=True)
+            if has_target(design, trial.factor)
+            or (design.factors[trial.factor].prompted and not trial.patches)
+        ]
         with evaluating(self.runner.backend):
-            for batch in self.batches(readings, {trial.factor for trial in trials}):
-                for trial, found in zip(trials, pieces, strict=True):
+            for batch in self.batches(readings, {trial.factor for trial, _ in live}):
+                for trial, found in live:
                     if trial.factor == batch.name:
                         chosen = slice(None, None, trial.every)
                         found.append(batch.effect(readings, trial.change, chosen))
-        return [Effect(*map(torch.cat, zip(*found, strict=True))) for found in pieces]
+        return [
+            Effect(*map(torch.cat, zip(*found, strict=True))) if found else self._unscored(trial)
+            for trial, found in zip(trials, pieces, strict=True)
+        ]
 
     def batches(self, readings: Readings, names: set[str]) -> Iterator["Batch"]:
         """Those factors' pairs, in pieces of bounded size. Call it while `evaluating`."""
-        design, facts = self.runner.design, self.runner.backend.facts
+        design = readings.design
+        for name in names - self._typical.keys():
+            if design.factors[name].covariates is not None and has_target(design, name):
+                self._typical[name] = self._usual_shift(readings, name)
+        for number, name, pairs, rows, clean in self._each_piece(readings, names):
+            batch = self._batches.get((number, name))
+            batch = batch or Batch(name, pairs, rows, clean, self._typical.get(name))
+            if number in self._pieces and batch.clean.numel() * len(self.pairs) * 12 < KEPT_BYTES:
+                self._batches[number, name] = batch
+            yield batch
+
+    def _each_piece(
+        self, readings: Readings, names: set[str]
+    ) -> Iterator[tuple[int, str, Pairs, Rows, Output]]:
+        design, facts = readings.design, self.runner.backend.facts
         base, donor = (torch.cat(rows) for rows in zip(*self.pairs.values(), strict=True))
         factor = torch.cat([torch.full_like(p.base, n) for n, p in enumerate(self.pairs.values())])
-        lengths = design.positions.amax(1) + 1
+        lengths = (design.scored_at + 1).clamp(min=tokens_rerun(design))
         per_token = 8 * facts.d_model * (facts.layers - self.depth + 1)
         small = 2 * int(lengths[base].sum()) * per_token < KEPT_BYTES
         # In group order, so that the rows which factors share fall in one piece.
         order = design.groups[base].argsort(stable=True)
         longest = int(lengths[torch.cat([base, donor])].max())
         for number, part in enumerate(order.split(max(1, CHUNK_TOKENS // 2 // longest))):
-            if number < len(self._rows):
-                rows = self._rows[number]
-            else:
-                rows = _Rows(
-                    self.runner, torch.cat([base[part], donor[part]]), self.depth, readings
-                )
-                self._rows += [rows] * small
+            piece = self._pieces.get(number)
             for n, name in enumerate(self.pairs):
                 mine = part[factor[part] == n]
                 if name not in names or not len(mine):
                     continue
-                batch = self._batches.get((number, name))
-                batch = batch or Batch(self.predictions, name, Pairs(base[mine], donor[mine]), rows)
-                if small and batch.clean.numel() * len(self.pairs) * 12 < KEPT_BYTES:
-                    self._batches[number, name] = batch
-                yield batch
+                if piece is None:
+                    with torch.no_grad():
+                        rows = Rows(
+                            self.predictions, torch.cat([base[part], donor[part]]), self.depth
+                        )
+                        piece = (
+                            rows,
+                            rows.run(
+                                readings.site, rows.rows, readings.raw(rows.rows), lambda x: x
+                            ),
+                        )
+                    self._pieces |= {number: piece} if small else {}
+                yield number, name, Pairs(base[mine], donor[mine]), *piece
 
+    def _usual_shift(self, readings: Readings, name: str) -> Float[Tensor, "value answer"]:
+        """What a unit of the value adds to the log-probabilities, the other factors held."""
+        factor, parts = readings.design.factors[name], []
+        assert factor.covariates is not None
+        known = torch.cat([factor.values[:, 0], factor.covariates], 1)
+        for _, _, pairs, rows, clean in self._each_piece(readings, {name}):
+            both = torch.cat(pairs).unique()
+            parts.append(
+                Moments.of(known[both], self.predictions.own(name, clean)[rows.local(both), 0])
+            )
+        return reduce(add, parts).probe().weight[: factor.values.shape[-1]]
 
-class _Rows:
-    """Some rows of a design, with their unedited last streams, ready to be run on from an edit."""
-
-    def __init__(
-        self, runner: Runner, rows: Int[Tensor, " n"], depth: int, readings: Readings
-    ) -> None:
-        self.runner, self.rows = runner, rows.unique()
-        self._inputs = runner.design.tokens[self.rows], runner.design.positions[self.rows]
-        self._resume, self._entries = runner.prepare(*self._inputs, depth), dict[Site, Tensor]()
-        with torch.no_grad():
-            self._final = self.run(readings, self.rows, lambda x: x)
-
-    def run(
-        self, readings: Readings, rows: Int[Tensor, " n"], change: Change
-    ) -> Float[Tensor, "n read d_model"]:
-        site, local = readings.site, self._local(rows)
-        if site.between_blocks:
-            return self._resume(local, site, readings.raw(rows), change)
-        if (entry := Site.after(site.depth)) not in self._entries:
-            self._entries = self.runner.read(*self._inputs, [entry])
-        return self._resume(local, site, self._entries[entry][local], change)
-
-    def final(self, rows: Int[Tensor, " n"]) -> Float[Tensor, "n read d_model"]:
-        return self._final[self._local(rows)]
-
-    def _local(self, rows: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
-        return torch.searchsorted(self.rows, rows.contiguous())
+    def _unscored(self, trial: Trial) -> Effect:
+        base = self.pairs[trial.factor].base
+        one = torch.full((len(base),), torch.nan).double()
+        each = one[:, None].expand(-1, len(self.predictions.names))
+        return Effect(base, one, one, one, one, each, one, each)
 
 
 class Batch:
     """Some of one factor's pairs, with their unedited and target predictions."""
 
     @torch.no_grad()
-    def __init__(self, predictions: Predictions, name: str, pairs: Pairs, rows: _Rows) -> None:
-        self.predictions, self.name, self.pairs, self.rows = predictions, name, pairs, rows
-        final = rows.final(pairs.base)
-        self.clean_marginals = predictions.marginals(final, pairs.base)
-        self.clean = predictions.own(name, final, self.clean_marginals)
-        exact = predictions.design.factors[name].target
-        if exact is None:
-            final = rows.final(pairs.donor)
-            self.target = predictions.own(name, final, predictions.marginals(final, pairs.base))
+    def __init__(
+        self, name: str, pairs: Pairs, rows: Rows, clean: Output, typical: Tensor | None
+    ) -> None:
+        predictions, factor = rows.predictions, rows.predictions.design.factors[name]
+        self.name, self.pairs, self.rows = name, pairs, rows
+        self.unedited, donor = (Output(*(part[rows.local(r)] for part in clean)) for r in pairs)
+        self.clean = predictions.own(name, self.unedited)
+        if factor.target is not None:
+            self.target = factor.target[pairs.donor].double().clamp(min=1e-30).log()
+        elif typical is not None:  # A donor's own prediction would owe something to all else in it.
+            change = factor.values[pairs.donor] - factor.values[pairs.base]
+            self.target = (self.clean + change.double() @ typical).log_softmax(-1)
+        elif has_target(predictions.design, name):
+            self.target = predictions.own(name, donor)
         else:
-            self.target = exact[pairs.donor].double().clamp(min=1e-30).log()
+            self.target = self.clean * torch.nan
         # Moves in log-probability are compared in the Fisher metric at the unedited prediction.
         way, chances = self.target - self.clean, self.clean.exp()
         self._toward = chances * (way - torch.linalg.vecdot(chances, way)[..., None])
         self._before = divergence(self.target, self.clean)
         self._distance = torch.linalg.vecdot(self._toward, way).mean(1).cpu().double()
+        if factor.prompted:
+            sign = factor.values[pairs.donor] - factor.values[pairs.base]
+            self._toward = torch.cat([-sign, sign], -1).double()
+            self._distance = torch.ones(len(sign)).double()
 
     def effect(
         self, readings: Readings, change: Callable[[Pairs], Change], chosen: Tensor | slice
     ) -> Effect:
-        base, predictions = self.pairs.base[chosen], self.predictions
-        final = self.rows.run(readings, base, change(Pairs(base, self.pairs.donor[chosen])))
-        marginals, clean = predictions.marginals(final, base), self.clean_marginals[chosen]
-        own = predictions.own(self.name, final, marginals)
-        moved = (clean.exp() * (clean - marginals)).mean(1) @ predictions.owner
-        others = [n for n, other in enumerate(predictions.names) if other != self.name]
-        turned = ((clean.exp() > 0.5) != (marginals.exp() > 0.5)).double() @ predictions.owner
+        base = self.pairs.base[chosen]
+        predictions = self.rows.predictions
+        factors = readings.design.factors
+        edit = change(Pairs(base, self.pairs.donor[chosen]))
+        output = self.rows.run(readings.site, base, readings.raw(base), edit)
+        own, none = predictions.own(self.name, output), torch.zeros(len(base), 0).double()
+        both = list(
+            zip(
+                *map(predictions.split, (self.unedited.marginals[chosen], output.marginals)),
+                strict=True,
+            )
+        )
+        moved = torch.cat([none, *(divergence(*each)[:, None] for each in both)], 1)
+        turned = ((a.argmax(-1) != b.argmax(-1)).double().mean(1, True) for a, b in both)
+        asked = [
+            not factors[name].prompted and not factors[self.name].prompted
+            for name in predictions.names
+        ]
+        others = [n for n, name in enumerate(predictions.names) if asked[n] and name != self.name]
+        blank = torch.tensor([0 if is_asked else torch.nan for is_asked in asked])
         advance = torch.linalg.vecdot(self._toward[chosen], own - self.clean[chosen])
         return Effect(
             base,
@@ -185,7 +245,7 @@ class Batch:
             divergence(self.target[chosen], own),
             self._distance[chosen],
             advance.mean(1).cpu().double(),
-            moved,
+            moved + blank,
             moved[:, others].sum(1) if others else torch.full((len(base),), torch.nan).double(),
-            (turned > 0).double().mean(1),
+            torch.cat([none, *turned], 1) + blank,
         )

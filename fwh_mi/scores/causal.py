@@ -13,8 +13,8 @@ from fwh_mi.errors import require
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.geometry.edit import Change, orthogonalization, replacement, steering
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.scores.bench import Bench, Effect, Pairs, Trial
-from fwh_mi.scores.predictions import divergence
+from fwh_mi.scores.bench import Bench, Effect, Pairs, Trial, has_target
+from fwh_mi.scores.predictions import Output, divergence
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0)
 
@@ -45,7 +45,11 @@ def replaced(readings: Readings, name: str) -> Trial:
 def steered(readings: Readings, name: str, subspace: Subspace, strength: float = 1) -> Trial:
     """A step, in the subspace's units, from each base's value to its donor's."""
     values = readings.design.factors[name].values
-    return Trial(name, lambda p: steering(subspace, strength * (values[p.donor] - values[p.base])))
+    return Trial(
+        name,
+        lambda p: steering(subspace, strength * (values[p.donor] - values[p.base])),
+        patches=False,
+    )
 
 
 def swaps(bench: Bench, readings: Readings, tried: Sequence[tuple[str, Subspace]]) -> list[Effect]:
@@ -125,6 +129,8 @@ def flips(
 
     trials = {}
     for name, subspace in subspaces.items():
+        if not has_target(readings.design, name):
+            continue
         trials[name, "subspace"] = patched(readings, name, subspace)
         trials[name, "random"] = jolted(name)
         trials[name, "whole vector"] = replaced(readings, name)
@@ -133,6 +139,7 @@ def flips(
         Flipped(name, edit, answer, float(rate))
         for (name, edit), effect in zip(trials, effects, strict=True)
         for answer, rate in zip(bench.predictions.names, effect.flipped.mean(0), strict=True)
+        if answer in bench.predictions.asked
     ]
 
 
@@ -145,14 +152,17 @@ def orthogonalizing_loss(
     In a world the loss is summed over the factors' predictions. A language model is scored
     against its own unedited output.
     """
+    if len(subspaces) == 1:
+        return 0.0
     rises, predict, edit = [], bench.predictions, orthogonalization(list(subspaces.values()))
     exact = [f.target for f in readings.design.factors.values() if f.target is not None]
     with evaluating(bench.runner.backend):
         for batch in bench.batches(readings, set(subspaces)):
             rows = batch.pairs.base[: max(1, len(batch.pairs.base) // len(subspaces))]
-            clean, edited = batch.rows.final(rows), batch.rows.run(readings, rows, edit)
+            clean = Output(*(part[: len(rows)] for part in batch.unedited))
+            edited = batch.rows.run(readings.site, rows, readings.raw(rows), edit)
             if exact:
-                fall = predict.marginals(clean, rows) - predict.marginals(edited, rows)
+                fall = clean.marginals - edited.marginals
                 rises.append((torch.cat([t[rows] for t in exact], -1) * fall).sum(-1).mean(1))
             else:
                 rises.append(divergence(predict.vocabulary(clean), predict.vocabulary(edited)))

@@ -21,13 +21,13 @@ def confound(readings: Readings, name: str, basis: Float[Tensor, "d k"]) -> str 
 
     # One token alone: a feature that many tokens share, such as plural, is not their identity.
     differs = tokens[:, 0] != tokens[:, 1]
-    if differs.any():
+    if differs.any() and design.starts is None:
         kinds, kind, counts = tokens[differs].unique(return_inverse=True, return_counts=True)
         signed = torch.stack([-change[differs], change[differs]], 1).flatten(0, 1)
         sums = signed.new_zeros(len(kinds), z.shape[-1]).index_add_(0, kind.flatten(), signed)
         explained, best = (sums.square().sum(1) / counts).max(0)
         if explained > MOSTLY * total:
-            spelt = (design.spell or str)(int(kinds[best]))
+            spelt = design.spell([int(kinds[best])])
             return f"whether the token read is {spelt!r}"
 
     # What a token of length does is measured within each side, where the label cannot bear on it.
@@ -46,6 +46,8 @@ def what_differs(readings: Readings, name: str) -> str:
     """What the pairs do differ in, whatever their labels."""
     if not readings.varies(name):
         return "the sides have the same activations here"
+    if readings.design.factors[name].covariates is not None:
+        return "the classes' means differ no more than random classes' would"
     axis = readings.fit[name].components(1)
     within = readings.test[name].within
     share = float(within.inside(axis).xx.trace() / within.xx.trace())

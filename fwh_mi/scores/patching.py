@@ -1,5 +1,6 @@
 """Finding a factor by activation patching alone: its subspace, and where it is carried."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 
 from fwh_mi.backends.runner import Runner
 from fwh_mi.backends.state import evaluating
+from fwh_mi.data.design import Design
+from fwh_mi.errors import require
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.estimators.sample import Sample
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.scores.bench import CHUNK_TOKENS, Bench, Pairs, draw_pairs
+from fwh_mi.scores.bench import CHUNK_TOKENS, Bench, Pairs, draw_pairs, has_target, tokens_rerun
 from fwh_mi.scores.causal import patched
-from fwh_mi.scores.predictions import Predictions, divergence
+from fwh_mi.scores.predictions import Predictions, Rows, divergence
 
 STEPS, RATE, MOST_PAIRS, READS_A_STEP = 80, 0.15, 512, 64
 
@@ -28,7 +31,9 @@ def patching(
     succeed through a direction that the model reads but never writes (Makelov et al. 2023).
     """
     design, name, size = readings.design, sample.name, max(8, READS_A_STEP // readings.x.shape[1])
-    most = min(MOST_PAIRS, max(1, CHUNK_TOKENS // 2 // design.tokens.shape[1]))  # One batch.
+    _require_target(design, name)
+    longest = max(design.tokens.shape[1], tokens_rerun(design))
+    most = min(MOST_PAIRS, max(1, CHUNK_TOKENS // 2 // longest))  # One batch.
     pairs = draw_pairs(design, name, False, most, readings.seed)
     changes, generator = sample.within.spectrum.root(), torch.Generator().manual_seed(readings.seed)
     mixture = torch.randn(len(changes), rank, generator=generator, dtype=torch.float64) * 0.1
@@ -56,32 +61,41 @@ def patching_map(
     unequal length are aligned at their ends, and one too short for a column is left out of it.
     """
     design, sites = runner.design, [Site.after(n) for n in range(runner.backend.facts.layers + 1)]
-    runner = Runner(runner.backend, design, sites)
-    rows, count, predict = torch.cat(pairs), len(pairs.base), Predictions(runner)
-    tokens, ends = design.tokens[rows], design.positions[rows, -1:]
-    found = runner.read(tokens, (ends + torch.arange(1 - span, 1)).clamp(min=0), sites)
-
-    def prediction(final: Tensor, base: Tensor) -> Tensor:
-        return predict.own(name, final[:, -1:], predict.marginals(final[:, -1:], base))
-
-    def with_first(donor: Tensor, x: Tensor) -> Tensor:
-        return torch.cat([donor.to(x), x[:, 1:]], 1)
-
-    scores = torch.full((len(sites), span), torch.nan)
+    _require_target(design, name)
+    ends, scores = design.scored_at, torch.full((len(sites), span), torch.nan)
+    runner, exact = Runner(runner.backend, design, sites), design.factors[name].target
     with evaluating(runner.backend):
-        clean, target = (prediction(final, pairs.base) for final in found[sites[-1]].split(count))
-        if (exact := design.factors[name].target) is not None:
-            target = exact[pairs.donor, -1:].double().clamp(min=1e-30).log()
         for column in range(span):
-            fits = (ends.view(2, count).amin(0) >= span - 1 - column).nonzero()[:, 0]
-            if not len(fits):
+            where = (ends + column + 1 - span)[:, None]
+            base, donor = (
+                rows[(where[pairs.base, 0] >= 0) & (where[pairs.donor, 0] >= 0)] for rows in pairs
+            )
+            if not len(base):
                 continue
-            resume = runner.prepare(
-                tokens[fits], ends[fits] + torch.arange(column + 1 - span, 1), 0
+            moved = replace(
+                design, positions=where.clamp(min=0), starts=None, ends=ends, edited=None
+            )
+            predictions = Predictions(runner, moved)
+            rows = Rows(predictions, torch.cat([base, donor]), 0)
+            found = runner.read(design.tokens[rows.rows], where[rows.rows], sites)
+            (mine, theirs) = map(rows.local, (base, donor))
+            predict = partial(predictions.own, name)
+            clean = predict(rows.run(sites[-1], rows.rows, found[sites[-1]], lambda x: x))
+            target = (
+                clean[theirs]
+                if exact is None
+                else exact[donor, -1:].double().clamp(min=1e-30).log()
             )
             for layer, site in enumerate(sites):
-                base, donor = found[site][fits, column:], found[site][fits + count, column, None]
-                final = resume(torch.arange(len(fits)), site, base, partial(with_first, donor))
-                after = divergence(target[fits], prediction(final, pairs.base[fits])).sum()
-                scores[layer, column] = 1 - after / divergence(target[fits], clean[fits]).sum()
+                edited = rows.run(site, base, found[site][mine], found[site][theirs].to)
+                after = divergence(target, predict(edited)).sum()
+                scores[layer, column] = 1 - after / divergence(target, clean[mine]).sum()
     return scores
+
+
+def _require_target(design: Design, name: str) -> None:
+    require(
+        has_target(design, name),
+        f"no donor says what a patch of {name} should bring: that takes groups, or answers that "
+        "follow the texts",
+    )

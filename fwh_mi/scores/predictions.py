@@ -1,60 +1,115 @@
-"""Each factor's prediction, from the last block's output.
+"""Each factor's prediction, in some rows of a design, with or without an edit.
 
-In a world it is the factor's next sub-token. In a language model it is the choice between the
-axis's two answers or, for an axis with none, the whole next-token distribution.
+In a world it is the factor's next sub-token. In a language model it is the choice among the
+factor's answers or, for one with none, the whole next-token distribution at the end of the text.
 """
+
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fwh_mi.backends.runner import Runner
+from fwh_mi.data.design import Design
+from fwh_mi.geometry.edit import Change
+from fwh_mi.geometry.site import Site
+from fwh_mi.scores.lines import MOST_LOGITS, Lines, answer_logits
 
-MOST_LOGITS = 2**22
+
+class Output(NamedTuple):
+    final: Float[Tensor, "n read d_model"]  # The last block's, where behaviour is scored.
+    marginals: Float[Tensor, "n read outcome"]  # Log-probabilities, for `Predictions.names`.
 
 
 class Predictions:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.design = runner, runner.design
+    def __init__(self, runner: Runner, design: Design | None = None) -> None:
+        self.runner, self.design = runner, design or runner.design
         factors = self.design.factors.items()
         self.answers = {n: f.answers for n, f in factors if f.answers is not None}
-        targets = {n: f.target for n, f in factors if f.target is not None}
-        widths = {n: t.shape[-1] for n, t in targets.items()} or dict.fromkeys(self.answers, 2)
-        self.names = list(widths)
-        """The factors that have a prediction of their own, side by side in `marginals`."""
-        sizes = torch.tensor(list(widths.values()), dtype=torch.long)
-        self.owner = torch.eye(len(widths)).repeat_interleave(sizes, dim=0).double()
+        targets = {n: f.target.shape[-1] for n, f in factors if f.target is not None}
+        self.widths = targets or {name: each.shape[1] for name, each in self.answers.items()}
+        self.names = list(self.widths)
+        """The factors that have a prediction of their own, side by side in `Output.marginals`."""
+        self.asked = [name for name in self.answers if not self.design.factors[name].prompted]
+        """Those whose answers follow the whole text, and so can flip."""
 
-    def marginals(
-        self, final: Float[Tensor, "n read d_model"], rows: Int[Tensor, " n"]
-    ) -> Float[Tensor, "n read outcome"]:
-        """Log-probabilities of the outcomes of every factor in `names`."""
+    def options(self, rows: Int[Tensor, " n"]) -> Int[Tensor, "n option token"]:
+        """Every factor's answers, side by side."""
+        length = self.design.answer_length
+        parts = [torch.atleast_3d(a[rows]) for a in self.answers.values()]
+        padded = [pad(part, (0, length - part.shape[2]), value=-1) for part in parts]
+        return torch.cat([torch.zeros(len(rows), 0, length, dtype=torch.long), *padded], 1)
+
+    def output(
+        self,
+        final: Float[Tensor, "n read d_model"],
+        rows: Int[Tensor, " n"],
+        scores: Float[Tensor, "n read option"] | None = None,
+    ) -> Output:
+        """`scores` are those of `options`, if they are known already."""
         if self.design.marginals is not None:
             step = max(1, MOST_LOGITS // (final.shape[1] * len(self.runner.backend.embedding())))
             chances = [
                 self.design.marginals(self.runner.logits(part)) for part in final.split(step)
             ]
-            return torch.cat(chances).clamp(min=1e-30).log().cpu().double()
+            return Output(final, torch.cat(chances).clamp(min=1e-30).log().cpu().double())
         if not self.answers:
-            return torch.zeros(*final.shape[:2], 0).double()
-        tokens = torch.cat([answers[rows] for answers in self.answers.values()], 1)
-        used, place = tokens.unique(return_inverse=True)
-        logits = self.runner.logits(final, used).cpu().double()
-        logits = logits.gather(-1, place[:, None].expand(-1, final.shape[1], -1))
-        return logits.unflatten(-1, (-1, 2)).log_softmax(-1).flatten(-2)
+            return Output(final, torch.zeros(*final.shape[:2], 0).double())
+        if scores is None:
+            scores = answer_logits(self.runner, final, self.options(rows)[..., 0])
+        return Output(final, torch.cat([s.log_softmax(-1) for s in self.split(scores)], -1))
 
-    def own(
-        self,
-        name: str,
-        final: Float[Tensor, "n read d_model"],
-        marginals: Float[Tensor, "n read outcome"],
-    ) -> Float[Tensor, "n read own"]:
+    def split(self, marginals: Float[Tensor, "n read outcome"]) -> list[Tensor]:
+        return list(marginals.split(list(self.widths.values()), -1)) if self.names else []
+
+    def own(self, name: str, output: Output) -> Float[Tensor, "n read own"]:
         if name not in self.names:
-            return self.vocabulary(final)
-        return marginals[..., self.owner[:, self.names.index(name)] == 1]
+            return self.vocabulary(output)
+        return self.split(output.marginals)[self.names.index(name)]
 
-    def vocabulary(self, final: Float[Tensor, "n read d_model"]) -> Float[Tensor, "n read vocab"]:
-        return self.runner.logits(final).log_softmax(-1)
+    def vocabulary(self, output: Output) -> Float[Tensor, "n read vocab"]:
+        return self.runner.logits(output.final).log_softmax(-1)
+
+
+class Rows:
+    """Some rows of a design, ready to be run on from an edit after `depth` blocks or later."""
+
+    def __init__(self, predictions: Predictions, rows: Int[Tensor, " n"], depth: int) -> None:
+        self.predictions, self.rows = predictions, rows.unique()
+        runner, design, rows = predictions.runner, predictions.design, self.rows
+        self._inputs = (design.tokens[rows], design.positions[rows])
+        self._entries = dict[Site, Tensor]()
+        if design.in_place:
+            self._resume = runner.prepare(*self._inputs, depth)
+        else:
+            places = design.scored_at[rows], design.edited_at[rows]
+            self._lines = Lines(
+                runner, design.tokens[rows], *places, predictions.options(rows), depth
+            )
+
+    def run(
+        self,
+        site: Site,
+        rows: Int[Tensor, " n"],
+        read: Float[Tensor, "n read width"],
+        change: Change,
+    ) -> Output:
+        """`read` is what the site holds where those rows are read. What `change` adds to that is
+        added wherever they are edited."""
+        predictions, local = self.predictions, self.local(rows)
+        if not predictions.design.in_place:
+            final, scores = self._lines.run(site, local, change(read) - read)
+            return predictions.output(final, rows, scores)
+        if not site.between_blocks:
+            if (entry := Site.after(site.depth)) not in self._entries:
+                self._entries = predictions.runner.read(*self._inputs, [entry])
+            read = self._entries[entry][local]
+        return predictions.output(self._resume(local, site, read, change), rows)
+
+    def local(self, rows: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
+        return torch.searchsorted(self.rows, rows.contiguous())
 
 
 def divergence(

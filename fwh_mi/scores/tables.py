@@ -130,7 +130,7 @@ class Audit(Table):
 
     def shown(self) -> pd.DataFrame:
         shown = self.frame[["verdict"]].copy()
-        for key in ("r2", "variance", "angle", "swap", "collateral"):
+        for key in ("r2", "variance", "angle", "swap", "collateral", "effect"):
             form = "{:.0f}° [{:.0f}, {:.0f}]" if key == "angle" else "{:z.2f} [{:z.2f}, {:z.2f}]"
             cells = self.frame[[key, f"{key}_low", f"{key}_high"]].to_numpy()
             shown[key] = ["n/a" if pd.isna(cell[0]) else form.format(*cell) for cell in cells]

@@ -9,6 +9,8 @@ LEAST_SHARE = 0.5  # Of the swap that patching the whole vector gives.
 MOST_COLLATERAL = 0.05  # Above that of a perfect patch, which is 0 unless factors are coupled.
 STEERS, PARTLY_STEERS, READS = 0.5, 0.1, 0.5  # Two swaps and an R², which only choose words.
 
+# What is scored: answers, the whole next token, two responses' log-odds, or nothing.
+Behaviour = Literal["answers", "next token", "responses", "none"]
 Outcome = Literal["pass", "fail", "confounded", "unscored", "unclear", "no evidence"]
 
 
@@ -29,13 +31,15 @@ class Controls(NamedTuple):
     random: float  # Swap of a random subspace of the same rank.
     shuffled: float  # The largest steering effect of a direction fitted on shuffled labels.
     floor: float  # Collateral of a perfect patch.
-    answered: bool  # False if the whole next-token distribution stands in for a behaviour.
+    step: float  # The steering effect of the default encode subspace.
+    kind: Behaviour
 
 
 class Figures(NamedTuple):
     r2: float
     swap: float
     effect: float
+    effect_low: float  # The lower end of its interval.
     collateral: float
     confound: str | None
 
@@ -44,6 +48,10 @@ def verdict(figures: Figures, controls: Controls) -> Verdict:
     """For a factor of which there is evidence."""
     if figures.confound:
         return Verdict("confounded", f"it is mostly {figures.confound}")
+    if controls.kind == "none":
+        return Verdict("unscored", "without groups or answers there is no behaviour to score")
+    if controls.kind == "responses":
+        return _on_responses(figures, controls)
     if not controls.difference >= LEAST_DIFFERENCE:
         return Verdict("unscored", "the model predicts the same for both sides")
     if not controls.whole >= LEAST_WHOLE_SWAP:
@@ -51,7 +59,7 @@ def verdict(figures: Figures, controls: Controls) -> Verdict:
         return Verdict("unscored", reason)
     bar, share = LEAST_SHARE * controls.whole, figures.swap / controls.whole
     amount = f"swap {figures.swap:z.2f}, {share:z.0%} of the whole vector's"
-    if not controls.answered and max(figures.swap, controls.encode) < bar:
+    if controls.kind == "next token" and max(figures.swap, controls.encode) < bar:
         reason = "no answers were given, and the next token depends mostly on other things"
         return Verdict("unscored", f"{reason} ({amount})")
     if controls.random >= bar:
@@ -68,6 +76,16 @@ def verdict(figures: Figures, controls: Controls) -> Verdict:
     if math.isnan(figures.collateral):
         return Verdict("pass", f"{does} the factor ({amount}; collateral not measured)")
     return Verdict("pass", f"{does} the factor cleanly ({amount})")
+
+
+def _on_responses(figures: Figures, controls: Controls) -> Verdict:
+    """One prompt has no donor, so a step is judged, against the whole mean difference's."""
+    shift = f"a step shifts the responses' log-odds by {figures.effect:+z.2f}"
+    if not (figures.effect_low > 0 and figures.effect > controls.shuffled):
+        return Verdict("fail", f"{shift}, which chance or shuffled labels could do")
+    if not figures.effect >= LEAST_SHARE * controls.step:
+        return Verdict("fail", f"{shift}, against {controls.step:+.2f} for the mean difference")
+    return Verdict("pass", f"{shift} (collateral not measured)")
 
 
 def _doing(swap: float) -> str:
