@@ -83,6 +83,13 @@ def test_the_steering_notebook_changes_tense_and_keeps_number(execute):
     assert names["complete"](prompt, names["to_past"]).startswith(f"{prompt} were")
 
 
+def test_the_truth_notebook_finds_a_direction_that_negation_reverses(execute):
+    names = execute(notebook("a_truth_probe_audited"))
+    assert names["plain"].evidence()["truth"].found
+    assert not names["audit"].passed
+    assert names["transfer"]["cosine"].item() < -0.5
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run_and_leave_no_hook(execute, page):
     model = execute(blocks(page, "python"))["model"]
