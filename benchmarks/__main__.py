@@ -2,10 +2,22 @@
 
 import platform
 import sys
+from functools import partial
 
 import torch
 
-from benchmarks import audit, backends, chat, commands, generation, language, llama_cpp, sizes, toys
+from benchmarks import (
+    audit,
+    backends,
+    causalgym,
+    chat,
+    commands,
+    generation,
+    language,
+    llama_cpp,
+    sizes,
+    toys,
+)
 
 JOBS = {
     "convergence": toys.convergence,
@@ -29,8 +41,10 @@ JOBS = {
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(JOBS)
+    if names[0] == "causalgym" and names[1:]:  # It alone takes a file, so it is never a default.
+        JOBS, names = {"causalgym": partial(causalgym.causalgym, *names[1:])}, names[:1]
     if unknown := set(names) - set(JOBS):
-        sys.exit(f"no job {min(unknown)!r}; there are {', '.join(JOBS)}")
+        sys.exit(f"no job {min(unknown)!r}; there are {', '.join(JOBS)}, and causalgym FILE")
     print(f"{platform.platform()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in names:
         print(f"\n{name}")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fwh_mi.designs import post_style_grammar as post_style_grammar
     from fwh_mi.designs import read_examples as read_examples
     from fwh_mi.designs import read_pairs as read_pairs
+    from fwh_mi.discovery import discover as discover
     from fwh_mi.errors import InputError as InputError
     from fwh_mi.errors import NoEvidenceWarning as NoEvidenceWarning
     from fwh_mi.estimators.sample import Sample as Sample
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from fwh_mi.toys.run import Run as Run
     from fwh_mi.toys.run import load_run as load_run
     from fwh_mi.toys.training import train as train
+    from fwh_mi.tracing import trace as trace
     from fwh_mi.worlds.coupled import Chain as Chain
     from fwh_mi.worlds.coupled import Noisy as Noisy
     from fwh_mi.worlds.ghmm import GHMM as GHMM
@@ -44,6 +46,8 @@ __version__ = "0.1.0"
 _MODULES = {
     "study": ["Study"],
     "steering": ["tune"],
+    "tracing": ["trace"],
+    "discovery": ["discover"],
     "hooks.export": ["export"],
     "data.design": ["Design", "Factor"],
     "errors": ["InputError", "NoEvidenceWarning"],

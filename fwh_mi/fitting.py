@@ -1,4 +1,4 @@
-"""The half of `Study` that finds subspaces. `study.py` adds the half that scores them."""
+"""The part of `Study` that reads a design and finds subspaces in it."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -57,10 +57,7 @@ class Fitting:
     ) -> None:
         backend = backend_of(model)
         require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
-        require(layer is None or site is None, "give a layer or a site, not both")
-        last = backend.facts.layers - 1
-        require_range("layer", layer or 0, 0, last)
-        where = Site(site) if site else Site.after(1 + (last if layer is None else layer))
+        where = Site.chosen(backend.facts.layers, layer, site)
         runner = Runner(backend, design, [where])
         x = (
             runner.read_all()[where]
@@ -139,14 +136,14 @@ class Fitting:
         """Where the model writes each factor, or each of `factors`.
 
         The estimator is vary_one, vary_one_wide, mean_difference, patching, sign_free or your own
-        function of a `Sample` and a rank. The default for pairs is the signed mean difference. In
-        a world it is vary_one, widened for a factor that spreads beyond its own dimension. `rank`
-        defaults to the factor's own. Labels of which there is no evidence bring a warning.
+        function of a `Sample` and a rank. The default is mean_difference for texts, and vary_one in
+        a world. `rank` defaults to the factor's own.
+        Labels of which there is no evidence bring a warning.
         """
         known = linear.ENCODE | {"patching": partial(patching.patching, self.runner, self.readings)}
         found = {
-            name: self._fit(name, estimator or self._default(name, rank), known, rank)
-            for name in self._names(factors)
+            name: self._fit(name, estimator or self._default(name), known, rank)
+            for name in self.design.names(factors)
         }
         if estimator is None and (absent := [n for n in found if not self.readings.directed(n)]):
             message = f"no evidence of {', '.join(absent)} at {self.site}: the direction is noise"
@@ -172,7 +169,9 @@ class Fitting:
             "only ridge takes a penalty, from 0 up",
         )
         known = linear.DECODE | {"ridge": partial(linear.ridge, penalty=penalty)}
-        return {name: self._fit(name, estimator, known, rank) for name in self._names(factors)}
+        return {
+            name: self._fit(name, estimator, known, rank) for name in self.design.names(factors)
+        }
 
     @current
     def calibrate(self, subspaces: object) -> dict[str, Subspace]:
@@ -188,12 +187,16 @@ class Fitting:
             )
             subspaces = {name or self.factors[0]: subspaces}
         require(subspaces, "no subspaces were given")
-        return {name: self._calibrated(name, subspaces[name]) for name in self._names(subspaces)}
+        return {
+            name: self._calibrated(name, subspaces[name]) for name in self.design.names(subspaces)
+        }
 
     @current
     def activations(self, factor: str, held_out: bool = False) -> tuple[Tensor, Tensor]:
         """Activations [n, width] and the factor's values [n, value], to fit your own probe."""
-        sample = (self.readings.test if held_out else self.readings.fit)[self._names([factor])[0]]
+        sample = (self.readings.test if held_out else self.readings.fit)[
+            self.design.names([factor])[0]
+        ]
         rows = sample.regression.rows
         return sample.x[rows].flatten(0, 1), sample.values[rows].flatten(0, 1)
 
@@ -219,16 +222,6 @@ class Fitting:
 
     def _given(self, subspaces: object) -> dict[str, Subspace]:
         return self.encode() if subspaces is None else self.calibrate(subspaces)
-
-    def _names(self, names: Iterable[str] | None) -> list[str]:
-        chosen = (
-            self.factors if names is None else [names] if isinstance(names, str) else list(names)
-        )
-        for name in chosen:
-            require(
-                name in self.factors, f"no factor {name!r}; there are {', '.join(self.factors)}"
-            )
-        return chosen
 
     def _calibrated(self, name: str, given: object) -> Subspace:
         if hasattr(given, "predict"):
@@ -256,12 +249,6 @@ class Fitting:
         vectors.check_stream(sample.x[:2])
         return self.readings.subspace(name, vectors.basis, getattr(estimator, "__name__", "given"))
 
-    def _default(self, name: str, rank: int | None) -> str:
-        if self.design.text or self.design.factors[name].sides:
-            return "mean_difference"
-        return "vary_one_wide" if rank is None and self._needs_widening else "vary_one"
-
-    @cached_property
-    def _needs_widening(self) -> bool:
-        samples = self.readings.fit.values()
-        return any(linear.vary_one_wide(each, each.rank).shape[1] > each.rank for each in samples)
+    def _default(self, name: str) -> str:
+        labelled = self.design.text or self.design.factors[name].sides
+        return "mean_difference" if labelled else "vary_one"

@@ -11,15 +11,15 @@ from fwh_mi import cli, storage
 from fwh_mi.data.example_files import Examples, load_examples
 from fwh_mi.data.neutral import neutral_texts
 from fwh_mi.data.pairs import Split, pairs_design, split_pairs
+from fwh_mi.data.tables import read_lines
 from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require, require_range
+from fwh_mi.results import AxesResults, Unlabelled
 from fwh_mi.settings import METHOD
 
 # The flags, besides the files, that decide what a run holds.
-DECISIVE = (
-    *("model", "revision", "dtype", "layer", "read", "edit"),
-    *("patching", "sign_free", "gguf", "seed"),
-)
+EXTRAS = ("patching", "sign_free", "trace", "discover")
+DECISIVE = ("model", "revision", "dtype", "layer", "read", "edit", *EXTRAS, "gguf", "seed")
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,12 @@ class Flags:
     """Also fit each axis's main line of difference, which ignores the labels."""
     patching: bool = False
     """Also fit each axis by activation patching, which takes longer."""
+    trace: bool = False
+    """Also map each axis over every layer and word."""
+    discover: bool = False
+    """Also look for independent factors in the same texts, with their labels withheld."""
+    texts: Path | None = None
+    """With --discover, a file with one unlabelled text a line, in place of the built-in grammar."""
     neutral: Path | None = None
     """With --layer all, a file with one text a line on which to measure steering's damage."""
     gguf: bool = False
@@ -81,51 +87,81 @@ def command(flags: Flags) -> int:
         "--neutral and --gguf need --layer all",
     )
     require(not flags.gguf or find_spec("gguf"), "--gguf needs this package's gguf extra")
-    data, neutral = _data(flags), neutral_texts(flags.neutral)
+    data, neutral, texts = _data(flags), neutral_texts(flags.neutral), _texts(flags)
     config = METHOD | {
         "study": {key: getattr(flags, key) for key in DECISIVE},
         "pairs": data and data.fingerprint(),
+        "texts": texts and storage.fingerprint(texts),
         "neutral": storage.fingerprint(neutral),
         "files": storage.stamp(flags.model),
     }
     out = flags.out or Path("runs", f"axes-{storage.fingerprint(config)[:6]}")
     storage.require_writable(out)
 
-    from fwh_mi.backends.loading import count_layers, load_model
-    from fwh_mi.backends.registry import reader_of
-    from fwh_mi.data.examples import examples_design
-    from fwh_mi.report.axes_page import write_axes_report
-    from fwh_mi.report.summaries import axes_summary
+    from fwh_mi.backends.loading import count_layers
+    from fwh_mi.report.summaries import axes_summary, discovery_summary
     from fwh_mi.report.terminal import show, working
-    from fwh_mi.runs import folder
-    from fwh_mi.runs.axes_study import study_axes
+    from fwh_mi.runs.folder import run_folder
 
     require_range("layer", layer or 0, 0, count_layers(flags.model, flags.revision) - 1)
-    with (
-        folder.run_folder(out, config, flags.overwrite) as work,
-        working(f"Studying {flags.model}"),
-    ):
+    with run_folder(out, config, flags.overwrite) as work, working(f"Studying {flags.model}"):
         if not work.finished:
-            model = load_model(
-                flags.model, flags.device, dtype=flags.dtype, revision=flags.revision
-            )
-            design = None
-            if isinstance(data, Split):
-                design = pairs_design(data, reader_of(model), flags.read, flags.edit)
-            elif data:
-                design = examples_design(data, reader_of(model), flags.read, flags.edit)
-            extras = [name for name in ("patching", "sign_free") if getattr(flags, name)]
-            results, subspaces = study_axes(
-                model, design, layer, flags.layer == "all", extras, flags.seed, neutral
-            )
-            for name, found in subspaces.items():
-                folder.save_subspaces(work.reports / "subspaces" / name, found)
-            endings = ["safetensors", "gguf"][: 1 + flags.gguf]
-            folder.save_steering(work.reports / "steering", results["tuning"], subspaces, endings)
-            write_axes_report(work.reports, results)
+            results = _study(flags, layer, texts or data, neutral, work.reports)
             storage.write_json(work.reports / storage.RESULTS, "results", results)
-    show(axes_summary(storage.read_json(out / storage.RESULTS, "results")), out / storage.REPORT)
+    summary = discovery_summary if texts else axes_summary
+    show(summary(storage.read_json(out / storage.RESULTS, "results")), out / storage.REPORT)
     return 0
+
+
+def _study(
+    flags: Flags,
+    layer: int | None,
+    data: Split | Examples | list[str] | None,
+    neutral: list[str],
+    reports: Path,
+) -> AxesResults | Unlabelled:
+    """Writes everything but the results themselves."""
+    from fwh_mi.backends.loading import load_model
+    from fwh_mi.backends.registry import reader_of
+    from fwh_mi.data.examples import examples_design
+    from fwh_mi.report.axes_page import write_axes_report, write_discovery_report
+    from fwh_mi.runs import folder
+    from fwh_mi.runs.axes_study import study_axes, study_unlabelled
+
+    model = load_model(flags.model, flags.device, dtype=flags.dtype, revision=flags.revision)
+    if isinstance(data, list):
+        unlabelled, found = study_unlabelled(model, data, layer, flags.seed)
+        folder.save_subspaces(reports / "subspaces" / "discovered", found)
+        write_discovery_report(reports, unlabelled)
+        return unlabelled
+    design = None
+    if isinstance(data, Split):
+        design = pairs_design(data, reader_of(model), flags.read, flags.edit)
+    elif data:
+        design = examples_design(data, reader_of(model), flags.read, flags.edit)
+    extras = [name for name in EXTRAS if getattr(flags, name)]
+    results, subspaces = study_axes(
+        model, design, layer, flags.layer == "all", extras, flags.seed, neutral
+    )
+    for name, found in subspaces.items():
+        folder.save_subspaces(reports / "subspaces" / name, found)
+    endings = ["safetensors", "gguf"][: 1 + flags.gguf]
+    folder.save_steering(reports / "steering", results["tuning"], subspaces, endings)
+    write_axes_report(reports, results)
+    return results
+
+
+def _texts(flags: Flags) -> list[str] | None:
+    if flags.texts is None:
+        return None
+    others = flags.pairs, flags.examples, flags.patching, flags.sign_free, flags.trace
+    require(
+        flags.discover and not any(others) and flags.layer != "all",
+        "--texts have no labels, so they go with --discover and one layer, and with nothing else",
+    )
+    texts = read_lines(flags.texts)
+    require(texts, f"{flags.texts} is empty")
+    return texts
 
 
 def _data(flags: Flags) -> Split | Examples | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 Cells = list[list[float]]
 Plain = str | int | float | bool | None
+Angles = dict[str, list[dict[str, Plain]]]  # For each kind of probe, a row for each factor.
 Recipe = dict[str, Plain | dict[str, float]]
 
 
@@ -55,6 +56,7 @@ class Step(TypedDict):
     step: int
     gap: float
     per_factor: list[float]
+    spread: NotRequired[float]  # The effective number of dimensions of the final state.
 
 
 class Trained(TypedDict):
@@ -92,6 +94,27 @@ class WorldFacts(TypedDict):
     vocabulary: int
 
 
+class Answers(TypedDict):
+    """The three questions of a toy's verdict."""
+
+    separate: bool
+    patching: bool
+    belief: bool
+
+
+class Discovered(TypedDict):
+    """What was found with no labels, scored against the world."""
+
+    count: int
+    ranks: list[int]
+    stability: list[float]
+    overlap: dict[str, float]  # Each true factor's, with the found subspace that is matched to it.
+    matches: dict[str, int]
+    codebook: float  # The share of sub-tokens that are right.
+    ends: list[list[list[str]]]  # For each subspace, texts at the ends of its directions.
+    untrained_count: NotRequired[int]
+
+
 class ToyResults(Measured):
     status: str
     world: WorldFacts
@@ -107,6 +130,12 @@ class ToyResults(Measured):
     steering: dict[str, Steering]
     ridge_path: list[dict[str, Plain]]
     untrained: Measured
+    leaks: Cells
+    angles: Angles
+    writers: dict[str, dict[str, float]]  # By factor, and by layer and kind of part.
+    ablation: Cells
+    discovery: Discovered
+    answers: Answers | None
     verdict: str | None
 
 
@@ -168,6 +197,16 @@ class Tuned(TypedDict):
     samples: list[Generation]
 
 
+class Traced(TypedDict):
+    """Each table has a row for the embedding and for each layer, and a column for each word."""
+
+    words: list[str]
+    written: Cells
+    alignment: Cells
+    estimate: Cells
+    patched: Cells  # Undefined where no real patch was run.
+
+
 class AxesResults(Geometry):
     model: str
     layer: int
@@ -184,8 +223,17 @@ class AxesResults(Geometry):
     flips: list[dict[str, Plain]]
     by_layer: list[Depth]
     tuning: dict[str, Tuned]
+    angles: Angles
+    traces: dict[str, Traced]
+    discovery: NotRequired[Discovered]
     post_style: NotRequired[Geometry]
     verdict: str
+
+
+class Unlabelled(TypedDict):
+    model: str
+    site: str
+    discovery: Discovered
 
 
 class Judged(TypedDict):

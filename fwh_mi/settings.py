@@ -92,13 +92,17 @@ class Training:
     """Standard deviation of every initial weight. By default TransformerLens's 0.8/sqrt(d_model),
     but 0.02 for a joint input table of over 1,000 rows."""
     steps: int = 8000
-    """The most steps to take. Training stops sooner once every factor has converged."""
+    """The most steps to take. Training stops sooner once every factor has converged and the
+    geometry has settled."""
     batch: int = 64
     """Sequences in a step."""
     seed: int = 0
     """Seeds the weights, the data and the analysis."""
     arch: Literal["transformer", "lstm"] = "transformer"
     """A HookedTransformer, or a stack of LSTM layers with the same embedding and head."""
+    head_decay: float | None = None
+    """How much of the head's weights is taken away at each step. By default 0.004 times the share
+    of the stream that a head with so few outputs cannot see, which is none from 4 joint factors."""
 
     def __post_init__(self) -> None:
         require(self.head in ("auto", "joint", "factored"), "head must be auto, joint or factored")
@@ -112,6 +116,8 @@ class Training:
         require_range("seed", self.seed, 0, 2**31)
         if self.init_scale is not None:
             require_range("init_scale", self.init_scale, 1e-6, 10)
+        if self.head_decay is not None:
+            require_range("head_decay", self.head_decay, 0, 0.1)
 
     @property
     def heads(self) -> int:

@@ -80,8 +80,7 @@ def tune(
     require_type(design, Design, "a design from read_pairs or read_examples")
     names = ", ".join(design.factors)
     require(factor or len(design.factors) == 1, f"say which factor to steer: {names}")
-    name = factor or names
-    require(name in design.factors, f"no factor {name!r}; there are {names}")
+    (name,) = design.names(factor)
     sides = [side.casefold() for side in design.factors[name].sides or ()]
     require(
         sides and design.text, f"tune steers a factor of texts that has two values, unlike {name!r}"

@@ -169,8 +169,8 @@ def _unstamped(path: Path, kind: str, content: Json) -> Json:
         version <= FORMAT_VERSION,
         f"{path} has format {version} and this fwh_mi reads up to {FORMAT_VERSION}; upgrade fwh_mi",
     )
-    if version == 1 and kind == "run" and "training" in content:  # Every toy was a transformer.
-        content["training"] = content["training"] | {"arch": "transformer"}
+    if version == 1 and kind == "run" and "training" in content:  # It lacked two settings.
+        content["training"] = content["training"] | {"arch": "transformer", "head_decay": None}
     return {key: value for key, value in content.items() if key not in ("fwh_mi", "format_version")}
 
 

@@ -7,9 +7,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fwh_mi.circuits import Circuits
 from fwh_mi.errors import require, require_type
 from fwh_mi.estimators import linear
-from fwh_mi.fitting import Fitting, current
+from fwh_mi.fitting import current
 from fwh_mi.geometry.angles import overlap, overlap_matrix
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import causal, patching, probing
@@ -21,7 +22,7 @@ from fwh_mi.scores.transfer import transfer
 RIDGE_PATH = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
-class Study(Fitting):
+class Study(Circuits):
     """Where `model` writes and reads each factor of `design`.
 
     `model` is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. The site is
@@ -70,6 +71,16 @@ class Study(Fitting):
         return _matrix(title, probing.e4(self.readings, found, refit), found, "ablated", "read")
 
     @current
+    def ablation(self, subspaces: object = None) -> Matrix:
+        """E4 by behaviour: the model's own loss on each factor when each subspace is ablated.
+
+        1 means that all it knew of that factor's prediction is lost, and 0 that none is.
+        """
+        require(self.bench.predictions.names, "ablation needs a world, or texts with answers")
+        frame = causal.ablation_losses(self.bench, self.readings, self._given(subspaces))
+        return Matrix("Share of each prediction that ablation destroys", frame)
+
+    @current
     def swap(self, subspaces: object = None) -> Matrix:
         """Swap on the diagonal; off it, the collateral on each other factor."""
         found = self._given(subspaces)
@@ -85,7 +96,7 @@ class Study(Fitting):
         """
         given: dict[str, Subspace | None] = dict.fromkeys(self.factors)
         if isinstance(subspaces, Mapping) and subspaces:  # None asks for the encode subspace.
-            names = self._names(subspaces)
+            names = self.design.names(subspaces)
             given = {
                 n: None if subspaces[n] is None else self._calibrated(n, subspaces[n])
                 for n in names
@@ -95,7 +106,8 @@ class Study(Fitting):
         writes = self.encode(factors=[name for name in given if self.readings.evidence(name).found])
         refits = {name: (found, linear.refitter(found)) for name, found in writes.items()}
         audited = {name: given[name] or writes.get(name) for name in given}
-        return Audit.of(self.site, audit(self.bench, self.readings, audited, refits))
+        findings = audit(self.bench, self.readings, audited, refits, self.readouts_of(writes))
+        return Audit.of(self.site, findings)
 
     @current
     def ridge_path(self, penalties: Sequence[float] = RIDGE_PATH) -> Curves:
@@ -164,7 +176,7 @@ class Study(Fitting):
     @current
     def patching_map(self, factor: str, span: int = 8, pairs: int = 24) -> Matrix:
         """Swap when one whole vector is patched, by layer and by position from the end."""
-        drawn = draw_pairs(self.design, self._names([factor])[0], True, pairs, self.seed)
+        drawn = draw_pairs(self.design, self.design.names([factor])[0], True, pairs, self.seed)
         span = max(1, min(span, int(self.design.scored_at[drawn.base].max())))
         scores = patching.patching_map(self.runner, factor, drawn, span)
         frame = pd.DataFrame(scores.numpy(), ["embed", *range(len(scores) - 1)], range(-span, 0))

@@ -83,15 +83,15 @@ def test_planted_belief_planes_are_recovered():
     np.testing.assert_allclose(study.e4(refit=True).frame, np.eye(3), atol=0.1)
 
 
-def test_the_default_widens_to_hold_a_belief_that_a_louder_token_hides():
+def test_widening_holds_a_belief_that_a_louder_token_hides_but_only_on_request():
     design, eye = fwh.World([fwh.bloch_walk()]).vary_one(sets=64, length=4), torch.eye(12)
     belief = design.factors["bloch_0"].values[..., 1:].float()
     loud = torch.randn(belief.shape, generator=torch.Generator().manual_seed(0)) * belief.std()
     x = belief @ eye[:2] + 1.2 * loud @ eye[2:4]
     model = embedding_model(torch.zeros(2, 12), torch.zeros(12, 2))
     study = fwh.Study(model, design, activations=x)
-    assert fwh.overlap(study.encode("vary_one")["bloch_0"], line(eye[:, :2])) < 0.1
-    assert fwh.overlap(study.encode()["bloch_0"], line(eye[:, :2])) > 0.99
+    assert fwh.overlap(study.encode()["bloch_0"], line(eye[:, :2])) < 0.1
+    assert fwh.overlap(study.encode("vary_one_wide")["bloch_0"], line(eye[:, :2])) > 0.99
 
 
 def test_vary_one_matches_the_papers_code(reference):

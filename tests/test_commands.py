@@ -20,7 +20,7 @@ from torch.testing import assert_close
 import fwh_mi as fwh
 from fwh_mi import gpt2_axes, storage, toy
 from fwh_mi.runs.folder import run_folder
-from fwh_mi.runs.toy_study import verdict
+from fwh_mi.runs.toy_verdict import verdict
 
 SMALL = "--factors 1 --x 0.1 --a 0.8 --d-model 24 --n-layers 2 --context 4 --device cpu"
 STORED = Path(__file__).parent / "data" / "format-1"
@@ -80,11 +80,13 @@ def test_a_run_leaves_its_results_report_model_and_subspaces(finished):
 
 def test_the_verdict_follows_the_numbers(finished):
     results = results_of(finished)
-    encode = results["estimators"][results["encode"]]
-    encode |= {"overlap": 0.4, "e4_off_diagonal": 0, "collateral": 0}
-    assert verdict(results).startswith(
-        "Not cleanly factored at this site and rank: overlap is 0.40"
-    )
+    factor = results["estimators"][results["encode"]]["per_factor"]["mess3_0"]
+    factor |= {"swap": 0.99, "r2": 0.4}
+    results["estimators"][results["encode"]]["collateral"] = 0
+    answers, words = verdict(results | {"leaks": [[1, 0], [0, 1]]})
+    assert answers == {"separate": True, "patching": True, "belief": False}
+    assert "No: the worst R² inside is 0.40" in words
+    assert not verdict(results | {"leaks": [[1, 0.3], [0, 1]]})[0]["separate"]
 
 
 def test_a_finished_run_is_never_overwritten_unasked(finished, capsys):

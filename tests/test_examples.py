@@ -195,7 +195,7 @@ def test_a_weekday_is_patched_among_many_answers(gpt2, grouped):
 def test_unrelated_texts_without_answers_get_no_swap(hooked):
     study = fwh.Study(hooked, fwh.read_examples(diary(False, count=90), hooked, "size"), 1)
     assert np.isnan(study.swap().frame.iloc[0, 0])
-    with pytest.raises(fwh.InputError, match="no donor says"):
+    with pytest.raises(fwh.InputError, match="no behaviour to score"):
         study.encode("patching")
 
 

@@ -174,10 +174,24 @@ def test_the_scoreboard_follows_its_numbers():
     assert verdict({"status": "NOT CONVERGED"}) == "incomplete"
 
 
+def test_a_published_trend_needs_a_trend_and_a_published_figure_is_no_ceiling():
+    def holds(claim, rows):
+        (found,) = (each for each in scoreboard(rows) if each["claim"] == claim)
+        return [check["holds"] for check in found["checks"]]
+
+    def noisy(last):
+        cell = {"sweep": "noise", "noise": 0.1, "head": "joint", "status": "converged"}
+        return [cell | {"steps": 400, "dims": 11}, cell | {"steps": 2000, "dims": last}]
+
+    assert [holds("Paper 3", noisy(last))[1] for last in (11, 13)] == [False, True]
+    sampled = {"sweep": "joint", "targets": "sampled", "gap": 0, "status": "NOT CONVERGED"}
+    assert [holds("Post 9", [sampled | {"worst_r2": r2}])[1] for r2 in (0, 0.25)] == [False, True]
+
+
 def test_one_bad_point_breaks_a_claim_about_every_point():
     rows = [
         {"sweep": "factors", "status": "converged", "head": "joint", "factors": n}
-        | {"vary_one_overlap": 0.1 * (n == 8), "vary_one_e1": 0}
+        | {"encode_overlap": 0.1 * (n == 8), "encode_e1": 0}
         for n in (2, 4, 6, 8)
     ]
     assert [c["verdict"] for c in scoreboard(rows) if c["claim"] == "Post 6"] == ["partly"]

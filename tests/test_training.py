@@ -67,6 +67,25 @@ def test_the_gap_is_what_its_definition_says(toy):
         assert gap.total == pytest.approx(float(1 - divergence / chance_less_bayes), abs=1e-4)
 
 
+def test_only_a_head_that_is_blind_to_part_of_the_stream_decays():
+    def decay(factors, **settings):
+        return Trainer(
+            fwh.World.standard(factors), Training(n_layers=1, **settings), "cpu"
+        ).head_decay
+
+    assert decay(2) == pytest.approx(0.004 * (1 - 11 / 120))
+    assert (decay(5), decay(5, head_decay=0.01)) == (0, 0.01)
+
+
+def test_training_goes_on_until_the_geometry_has_settled(toy):
+    def settled(*spreads):
+        return training.settled([{"spread": spread} for spread in spreads])
+
+    assert settled(20, 9.2, 9.1, 9, 9, 9)
+    assert not any([settled(9, 9), settled(10, 9.7, 9.4, 9.2, 9), settled(9, 10, 11, 10, 9)])
+    assert training.settled(toy.training.curve)
+
+
 def test_a_factor_that_is_not_predicted_shows_a_gap_of_zero():
     run = fwh.train(fwh.World.standard(2), head="factored", steps=150, **TINY)
     run.model.unembed.W_U.data[:, :3] = run.model.unembed.b_U.data[:3] = 0

@@ -77,8 +77,12 @@ def block(
     x: Float[Tensor, "*shape d_model"],
     positions: Int[Tensor, "*#shape"],
     attend: Attend,
-) -> Float[Tensor, "*shape d_model"]:
-    """One block. Tokens meet only inside `attend`, so `x` may hold them in any layout."""
+    wanted: Int[Tensor, " n"] | slice = slice(None),
+) -> Float[Tensor, "*kept d_model"]:
+    """One block's output for the `wanted` tokens.
+
+    Tokens meet only inside `attend`, so `x` may hold them in any layout.
+    """
     attn, mlp, cfg = layer.attn, layer.mlp, layer.cfg
     weight = torch.cat([w.transpose(0, 1) for w in (attn.W_Q, attn.W_K, attn.W_V)], 1)
     bias = torch.cat([attn.b_Q, attn.b_K, attn.b_V])
@@ -86,7 +90,8 @@ def block(
     qkv = qkv.unflatten(-1, (3, cfg.n_heads, cfg.d_head))
     if cfg.positional_embedding_type == "rotary":
         qkv = _rotated(attn, qkv, positions)
-    mid = x + affine(attend(qkv), attn.W_O.flatten(0, 1), attn.b_O)
+    x = x[wanted]
+    mid = x + affine(attend(qkv)[wanted], attn.W_O.flatten(0, 1), attn.b_O)
 
     inner = norm(layer.ln2, x if cfg.parallel_attn_mlp else mid)
     if cfg.gated_mlp:

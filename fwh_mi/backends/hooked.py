@@ -28,6 +28,7 @@ class Hooked:
             reads_text=text,
             ignores_mean=text and str(cfg.normalization_type).startswith("LN"),
             pad=getattr(model.tokenizer, "pad_token_id", None),
+            mlps=not cfg.attn_only,
         )
 
     def reader(self, fetch: bool = False) -> Reader:

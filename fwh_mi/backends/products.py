@@ -1,6 +1,7 @@
 """Matrix products by the fastest kernel that this machine has."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,11 +15,27 @@ def affine(
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "*shape d_out"]:
     rows, fits = x.flatten(0, -2), x.is_cpu and x.dtype == weight.dtype == torch.float32
-    if fits and not torch.is_grad_enabled() and onednn_helps():
-        result = _onednn(rows, weight, bias)
+    learning = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (weight, bias)
+    )
+    if fits and not learning and onednn_helps():
+        result = _Frozen.apply(rows, weight, bias)
     else:
         result = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
     return result.unflatten(0, x.shape[:-1])
+
+
+class _Frozen(torch.autograd.Function):
+    """oneDNN's product has no gradient of its own. With frozen weights that is one more product."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _onednn(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _onednn(gradient.contiguous(), ctx.weight.T, None), None, None
 
 
 @cache

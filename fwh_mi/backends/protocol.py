@@ -26,6 +26,7 @@ class Facts(NamedTuple):
     reads_text: bool
     ignores_mean: bool  # Whether all that reads the stream first removes each vector's mean.
     pad: int | None  # The token that a batch would be padded with.
+    mlps: bool = True  # False for a model of attention alone.
 
 
 class Inputs(NamedTuple):

@@ -30,8 +30,14 @@ class Fused:
         tokens = tokens[:, : positions.max() + 1]
         prefixes = Prefixes.of(tokens, positions.amax(1) + 1)
         read = prefixes.node.gather(1, positions)
-        layers = enumerate(self._stream(tokens, prefixes, max(site.depth for site in sites)))
-        return {site: x[read] for n, (x, _) in layers for site in sites if site.depth == n}
+        last = max(site.depth for site in sites)
+        wanted, among = read.unique(return_inverse=True)
+        return {
+            site: x[among if 0 < n == last else read]
+            for n, (x, _) in enumerate(self._stream(tokens, prefixes, last, wanted))
+            for site in sites
+            if site.depth == n
+        }
 
     def prepare(
         self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
@@ -39,7 +45,7 @@ class Fused:
         model, tokens = self.model, tokens[:, : positions.max() + 1]
         prefixes, last = Prefixes.of(tokens, positions[:, 0]), model.cfg.n_layers
         with torch.no_grad():
-            layers = enumerate(self._stream(tokens, prefixes, last))
+            layers = enumerate(self._stream(tokens, prefixes, last, torch.arange(1)))
             keys = {n - 1: qkv[:, 1:].clone() for n, (_, qkv) in layers if n > depth}
 
         def resume(rows: Tensor, site: Site, stream: Tensor, change: Change) -> Tensor:
@@ -71,9 +77,16 @@ class Fused:
         return attend
 
     def _stream(
-        self, tokens: Int[Tensor, "row pos"], prefixes: Prefixes, blocks: int
-    ) -> Iterator[tuple[Float[Tensor, "node d_model"], Float[Tensor, "..."]]]:
-        """The stream of each distinct prefix at each depth, and the last block's q, k and v."""
+        self,
+        tokens: Int[Tensor, "row pos"],
+        prefixes: Prefixes,
+        blocks: int,
+        wanted: Int[Tensor, " n"],
+    ) -> Iterator[tuple[Float[Tensor, "_node d_model"], Float[Tensor, "..."]]]:
+        """The stream of each distinct prefix at each depth, and the latest q, k and v.
+
+        No later token needs the last block's output, so it is computed only for those `wanted`.
+        """
         model, (node, place) = self.model, prefixes.ready(self.device)
         positions, latest = place % tokens.shape[1], torch.empty(0)
 
@@ -84,6 +97,6 @@ class Fused:
 
         x = fused.embed(model, tokens.to(self.device).flatten()[place], positions)
         yield x, latest
-        for layer in model.blocks[:blocks]:
-            x = fused.block(layer, x, positions, attend)
+        for n, layer in enumerate(model.blocks[:blocks], 1):
+            x = fused.block(layer, x, positions, attend, wanted if n == blocks else slice(None))
             yield x, latest

@@ -33,7 +33,7 @@ class Runner:
         # A user's hook may depend on the shape of a batch, which every shortcut changes.
         self._shortcuts = [] if users_hooks(backend) else backend.shortcuts()
         lengths = design.scored_at.maximum(design.positions.amax(1))
-        sets = next(iter(design.factors.values())).sets
+        sets = next((f.sets for f in design.factors.values()), lengths.argsort()[None, -2:])
         alike = sets[lengths[sets].amax(1).argmax(), :2]  # The longest, likely to share a prefix.
         self._sample = torch.cat([alike, lengths.argmin()[None]])
 

@@ -1,6 +1,6 @@
 """The vary-one design: all that the analysis knows of a world, a grammar or a file of pairs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -126,6 +126,14 @@ class Design:
         read = self.positions[:, [0, -1]]
         same = self.scored_at.equal(read[:, 1]) and self.edited_at.equal(read)
         return same and self.starts is None and self.answer_length == 1
+
+    def names(self, names: Iterable[str] | None = None) -> list[str]:
+        """Those factors' names, checked; by default all of them."""
+        known = list(self.factors)
+        chosen = known if names is None else [names] if isinstance(names, str) else list(names)
+        for name in chosen:
+            require(name in known, f"no factor {name!r}; there are {', '.join(known)}")
+        return chosen
 
     def sets(self, name: str, held_out: bool) -> Int[Tensor, "set member"]:
         sets = self.factors[name].sets

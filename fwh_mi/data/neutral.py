@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from fwh_mi.data.tables import read_text
+from fwh_mi.data.tables import read_lines
 from fwh_mi.errors import require
 
 Neutral = str | PathLike[str] | Sequence[str] | None
@@ -42,7 +42,7 @@ def neutral_texts(source: Neutral) -> list[str]:
     """The built-in passages, a list of texts, or a UTF-8 file with one text a line."""
     where = "neutral"
     if isinstance(source, str | PathLike):
-        where, source = str(source), read_text(Path(source)).splitlines()
+        where, source = str(source), read_lines(Path(source))
     given = PASSAGES if source is None else list(source)
     require(all(isinstance(text, str) for text in given), "neutral must be a path, or texts")
     texts = list(dict.fromkeys(filter(None, map(str.strip, given))))

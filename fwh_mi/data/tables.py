@@ -106,13 +106,18 @@ def read_sheets(source: Any, is_header: IsHeader) -> list[Sheet]:
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         with _opening(path):
             return _workbook(path, is_header)
-    text = read_text(path)
+    text = _read_text(path)
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     found = _json_rows(text, path) if is_json else _delimited_rows(text, path, is_header)
     return [_sheet(path.stem, str(path), found, is_header)]
 
 
-def read_text(path: Path) -> str:
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank, without the space around them."""
+    return list(filter(None, map(str.strip, _read_text(path).split("\n"))))
+
+
+def _read_text(path: Path) -> str:
     with _opening(path):
         text = path.read_text(encoding="utf-8-sig")
     require("\0" not in text, f"{path} {_NOT_UTF8}")

@@ -35,7 +35,7 @@ def vary_one_wide(sample: Sample, rank: int) -> Float[Tensor, "d_model k"]:
 
 def mean_difference(sample: Sample, rank: int) -> Float[Tensor, "d_model k"]:
     """Activations regressed on the factor's values. For pairs, side b's mean less side a's."""
-    return _per_value(sample, rank, sample.slope.T)
+    return per_value(sample, rank, sample.slope.T)
 
 
 def ols(sample: Sample, rank: int) -> Float[Tensor, "d_model k"]:
@@ -46,7 +46,7 @@ def ols(sample: Sample, rank: int) -> Float[Tensor, "d_model k"]:
 def ridge(sample: Sample, rank: int, penalty: float | None = None) -> Float[Tensor, "d_model k"]:
     """A probe's weights. By default the penalty is cross-validated."""
     probe = sample.pooled.probe(sample.penalty if penalty is None else penalty)
-    return _per_value(sample, rank, probe.weight)
+    return per_value(sample, rank, probe.weight)
 
 
 def pattern(sample: Sample, rank: int) -> Float[Tensor, "d_model k"]:
@@ -60,14 +60,14 @@ def pattern_of(sample: Sample, reader: Float[Tensor, "d_model k"]) -> Float[Tens
 
 
 def refitter(subspace: Subspace) -> Estimator:
-    """What gives an encode subspace again at its own rank, which widening has already settled."""
-    name = str(subspace.origin.estimator)
-    return vary_one if name == "vary_one_wide" else ENCODE[name]
+    """The estimator that gave an encode subspace."""
+    return ENCODE[str(subspace.origin.estimator)]
 
 
-def _per_value(
+def per_value(
     sample: Sample, rank: int, weights: Float[Tensor, "d_model value"]
 ) -> Float[Tensor, "d_model k"]:
+    """The span of a weight vector for each value, at the factor's own rank or less."""
     vectors = weights @ sample.value_directions
     most = vectors.shape[1]
     require(

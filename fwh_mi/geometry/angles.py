@@ -1,5 +1,6 @@
 """Principal angles between subspaces, and what chance would give."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -21,6 +22,11 @@ def principal_cosines(a: Subspace, b: Subspace) -> Float[Tensor, " k"]:
 def overlap(a: Subspace, b: Subspace) -> float:
     """Mean squared principal cosine: 0 if orthogonal, 1 if one subspace holds the other."""
     return float(principal_cosines(a, b).square().mean())
+
+
+def angle(a: Subspace, b: Subspace) -> float:
+    """In degrees: the angle whose squared cosine is the overlap."""
+    return math.degrees(math.acos(min(1, overlap(a, b)) ** 0.5))
 
 
 def overlap_matrix(subspaces: Sequence[Subspace]) -> Float[Tensor, "n n"]:

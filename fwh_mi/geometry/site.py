@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fwh_mi.errors import InputError
+from fwh_mi.errors import InputError, require, require_range
 
 _SPELLING = re.compile(
     r"hook_embed|blocks\.(?P<layer>0|[1-9]\d*)\."
@@ -46,6 +46,16 @@ class Site(str):
     def after(cls, blocks: int) -> "Site":
         """The residual stream once this many blocks have run."""
         return cls(f"blocks.{blocks - 1}.hook_resid_post" if blocks else "blocks.0.hook_resid_pre")
+
+    @classmethod
+    def chosen(
+        cls, layers: int, layer: int | None, site: str | None, default: int | None = None
+    ) -> "Site":
+        """From a user's layer or site, or else the `default` layer, or else the last."""
+        require(layer is None or site is None, "give a layer or a site, not both")
+        layer = next(n for n in (layer, default, layers - 1) if n is not None)
+        require_range("layer", layer, 0, layers - 1)
+        return cls(site) if site else cls.after(layer + 1)
 
     @property
     def hook(self) -> str:

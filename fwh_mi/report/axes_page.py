@@ -5,13 +5,14 @@ from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
+from matplotlib.ticker import MaxNLocator
 
 from fwh_mi.estimators.evidence import SIGNIFICANCE
 from fwh_mi.report import shared
 from fwh_mi.report.page import Section, write_page
-from fwh_mi.report.summaries import axes_summary, lines
+from fwh_mi.report.summaries import AXES_KEY, axes_summary, discovery_summary, lines
 from fwh_mi.report.terminal import Grid, number
-from fwh_mi.results import AxesResults, Geometry, Tuned
+from fwh_mi.results import AxesResults, Geometry, Traced, Tuned, Unlabelled
 from fwh_mi.scores import plots, verdicts
 from fwh_mi.scores.doses import advice, dose_figure
 from fwh_mi.scores.tables import Audit
@@ -38,9 +39,7 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
             summary.grids[0],
             f"An axis gets a direction only if p is {SIGNIFICANCE} or less: the chance of so "
             "consistent a difference if the labels meant nothing. "
-            "R² is the ridge probe's, held out. Split-half is the direction's |cos| with itself "
-            "across halves of the data. Probe cos is the probe's |cos| with the direction. Swap is "
-            "1 if patching brings the donor's prediction, and 0 if it does nothing.",
+            f"{AXES_KEY}",
         ),
         *(section for item in results["tuning"].items() for section in _tuning(*item)),
         *([_cosines(results)] if len(lines(results)) > 1 else []),
@@ -48,15 +47,33 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
         *([_depth(results)] if results["by_layer"] else []),
         *([_flips(results)] if results["flips"] else []),
         _audit(results),
+        *([shared.angles(results["angles"])] if results["angles"] else []),
+        *(_trace(*item) for item in results["traces"].items()),
+        *([shared.discovery(results["discovery"])] if "discovery" in results else []),
         *(
             [shared.estimators(results["estimators"], results["encode"])]
             if results["estimators"]
             else []
         ),
-        *([shared.matrices(results, names)] if len(names) > 1 else []),
+        *([shared.swaps(results, names)] if len(names) > 1 and results["steering"] else []),
         *([shared.steering(results)] if results["steering"] else []),
     ]
     write_page(folder, summary._replace(facts=facts), sections)
+
+
+def write_discovery_report(folder: Path, results: Unlabelled) -> None:
+    write_page(folder, discovery_summary(results), [shared.discovery(results["discovery"])])
+
+
+def _trace(name: str, traced: Traced) -> Section:
+    return Section(
+        f"Trace of {name}",
+        plots.trace_figure({name: traced}),
+        "The first column is the first word that differs, and the rest are lined up from the end. "
+        "Each is named for its commonest word, with … where the words vary. On the right, 1 means "
+        "that patching the whole vector there moves the answer all the way. The colours there are "
+        "estimated from gradients; the numbers are real patches of the strongest cells.",
+    )
 
 
 def _found(geometry: Geometry) -> list[str]:
@@ -138,17 +155,22 @@ def _post_style(results: AxesResults) -> Section:
 
 def _depth(results: AxesResults) -> Section:
     depths = pd.DataFrame(results["by_layer"]).set_index("layer")
-    figure, grid = plots.panels(1, 3, 3.2, 3.1)
-    r2, overlap, swap = grid[0]
-    for axes, key, label in ((r2, "ridge_r2", "Held-out ridge R²"), (swap, "swap", "Swap")):
-        for name in results["axes"]:
+    curves = {
+        "Held-out ridge R²": pd.DataFrame(list(depths["ridge_r2"]), depths.index),
+        "Swap": pd.DataFrame(list(depths["swap"]), depths.index),
+        "Mean overlap between axes": depths[["overlap"]],
+    }
+    curves = {label: frame for label, frame in curves.items() if frame.notna().any(axis=None)}
+    figure, grid = plots.panels(1, max(1, len(curves)), 3.3, 3.1)
+    for axes, (label, frame) in zip(grid.flat, curves.items(), strict=False):
+        for name, curve in frame.astype(float).items():
             axes.plot(
-                depths.index, [row[name] for row in depths[key]], ".-", label=plots.label(name)
+                curve, ".-", label=plots.label(name), color="black" if "overlap" in label else None
             )
         axes.set(xlabel="Layer", ylabel=label)
-    overlap.plot(depths["overlap"].astype(float), ".-", color="black")
-    overlap.set(xlabel="Layer", ylabel="Mean overlap between axes", ylim=(0, None))
-    figure.legend(handles=r2.lines[:12], loc="outside lower center", ncols=4, frameon=False)
+    for axes in grid.flat:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(handles=grid[0, 0].lines[:12], loc="outside lower center", ncols=4, frameon=False)
     return Section(
         "By depth",
         figure,
@@ -182,7 +204,8 @@ def _audit(results: AxesResults) -> Section:
         Grid(list(shown.columns), shown.to_numpy().tolist()),
         "The ridge probe, its repair (the probe times the covariance) if that does better, the "
         "encode direction and a random one, with 95% intervals. The angle is to the encode "
-        "direction, and its interval is over refits of that direction. A pass needs evidence of "
-        f"the factor, {verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step "
-        f"that beats shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
+        "direction, with an interval over refits of it; the readout angle is to what later layers "
+        f"respond to. A pass needs evidence of the factor, {verdicts.LEAST_SHARE:.0%} of the swap "
+        "that the whole vector gives, a step that beats shuffled labels, and collateral of "
+        f"{verdicts.MOST_COLLATERAL} at most.",
     )

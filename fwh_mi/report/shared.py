@@ -1,71 +1,115 @@
 """The sections that the toy's report and the language report have in common."""
 
+from collections.abc import Mapping
+
 import pandas as pd
+from matplotlib.figure import Figure
 
 from fwh_mi.report.page import Section
-from fwh_mi.report.summaries import estimator_grid
-from fwh_mi.results import AxesResults, Scores, ToyResults
+from fwh_mi.report.summaries import ESTIMATOR_KEY, discovery_grid, estimator_grid, recovery
+from fwh_mi.report.terminal import Grid
+from fwh_mi.results import Angles, AxesResults, Cells, Discovered, Scores, ToyResults
 from fwh_mi.scores import plots
-
-ESTIMATOR_CAPTION = (
-    "Means over factors, on held-out data. R² is that of a probe refitted inside the subspace. "
-    "Overlap is the mean squared principal cosine between different factors' subspaces, and vs "
-    "encode the same with the factor's default encode subspace. E1 is the change in R² when the "
-    "subspaces are forced orthogonal. E4 off is the mean size of the change in other factors' R² "
-    "when one is ablated. Swap is 1 if patching the subspace brings the donor's prediction and 0 "
-    "if it does nothing. Collateral is what it moves in the other factors' predictions."
-)
+from fwh_mi.scores.causal import STRENGTHS
 
 
 def estimators(found: dict[str, Scores], encode: str, heading: str = "Estimators") -> Section:
-    return Section(heading, estimator_grid(found, encode), ESTIMATOR_CAPTION)
-
-
-def matrices(results: ToyResults | AxesResults, names: list[str]) -> Section:
-    shown = {results["encode"]: "encode", "ols": "decode", "ridge": "decode"}
-    titles = {
-        "overlap": "Overlap",
-        "e4": "E4, frozen probe",
-        "e4_refit": "E4, refitted probe",
-        "swap": "Swap",
-    }
-    figure, grid = plots.panels(len(titles), len(shown), 3.3, 3.0)
-    for row, (key, title) in zip(grid, titles.items(), strict=True):
-        for axes, (name, role) in zip(row, shown.items(), strict=True):
-            values = results["estimators"][name]["matrices"][key]
-            image = plots.heatmap(axes, values, names, names, f"{title}\n{role}: {name}")
-    figure.colorbar(image, ax=grid, shrink=0.25, aspect=25)
     return Section(
-        "Encode beside decode",
-        figure,
-        "Each row of a matrix is the subspace that was ablated or patched, and each column the "
-        "factor then read. A factored model shows a dark diagonal and nothing else. E4 is the fall "
-        "in held-out R²: a frozen probe can lose a factor that a refitted one still finds. In the "
-        "swap matrix the diagonal is swap and the rest is collateral; a pale diagonal means that "
-        "the model does not use that subspace.",
+        heading,
+        estimator_grid(found, encode),
+        f"Means over factors, on held-out data. {ESTIMATOR_KEY}",
+    )
+
+
+def swaps(results: ToyResults | AxesResults, names: list[str]) -> Section:
+    shown = {
+        results["encode"]: "Where the model writes",
+        "ols": "The ols probe",
+        "ridge": "The ridge probe",
+    }
+    return Section(
+        "Patching each subspace",
+        heat_maps(
+            {title: results["estimators"][k]["matrices"]["swap"] for k, title in shown.items()},
+            names,
+            "Patched",
+        ),
+        "Each row is the subspace that was patched from a donor, and each column the factor whose "
+        "prediction was then read. The diagonal is swap, and the rest is collateral. A pale "
+        "diagonal means that the model does not use that subspace.",
+    )
+
+
+def heat_maps(matrices: Mapping[str, Cells], names: list[str], rows: str) -> Figure:
+    figure, grid = plots.panels(1, len(matrices), 3.4, 3.2)
+    for axes, (title, values) in zip(grid.flat, matrices.items(), strict=True):
+        image = plots.heatmap(axes, values, names, names, title)
+    grid[0, 0].set_ylabel(rows)
+    figure.colorbar(image, ax=grid, aspect=25, pad=0.02)
+    return figure
+
+
+def angles(found: Angles) -> Section:
+    keys = ["write to probe", "probe to readout", "write to readout"]
+    rows = [
+        [str(row["index"]), probe, *(f"{row[key]:.0f}°" for key in keys)]
+        for probe, each in found.items()
+        for row in each
+    ]
+    return Section(
+        "Write, probe and readout",
+        Grid(["factor", "probe", *keys], rows),
+        "The write is where the model puts a factor. The readout is what its later layers respond "
+        "to, from gradients. A patch moves the prediction only as far as its subspace catches "
+        "both, so a probe near 90° from the write cannot steer, however well it reads.",
+    )
+
+
+def discovery(found: Discovered) -> Section:
+    return Section(
+        "Factors found with no labels",
+        discovery_grid(found),
+        f"{recovery(found)} The search sees only the model and its inputs. Stability is a "
+        "subspace's overlap with itself, found anew in each half of the inputs."
+        + " Each known factor is matched to one found subspace." * bool(found["overlap"])
+        + " The texts are those at the two ends of its first direction." * bool(found["ends"]),
     )
 
 
 def steering(results: ToyResults | AxesResults) -> Section:
-    figure, grid = plots.panels(1, 2, 4.4, 3.3)
-    left, right = grid[0]
-    for colour, (name, found) in zip(plots.COLOURS, results["steering"].items(), strict=False):
-        frame = pd.DataFrame(found["curve"], columns=["factor", "strength", "effect", "collateral"])
-        frame["collateral"] = frame["collateral"].astype(float).clip(lower=1e-5)
-        for n, (_, curve) in enumerate(frame.groupby("factor")):
-            style = {"color": colour, "marker": ".", "alpha": 0.7, "linewidth": 1}
-            left.plot(curve["strength"], curve["effect"], label=None if n else name, **style)
-            right.plot(curve["effect"], curve["collateral"], **style)
-    left.axhline(1, color=plots.GREY, linewidth=0.8, linestyle=":")
-    left.set(xscale="log", ylim=(-0.1, 2), xlabel="Strength", ylabel="Effect")
-    right.set(xlim=(-0.1, 2), ylim=(8e-6, 30), xlabel="Effect", ylabel="Collateral")
-    right.set_yscale("log")
-    left.legend(frameon=False, fontsize=8)
+    curves = results["steering"]
+    figure, grid = plots.panels(1, len(curves), 3.3, 3.3)
+    for axes, (name, found) in zip(grid.flat, curves.items(), strict=True):
+        frame = pd.DataFrame(found["curve"])
+        factors = list(frame.groupby("factor", sort=False))
+        for n, (factor, curve) in enumerate(factors):
+            if len(factors) <= len(plots.COLOURS):
+                style = {"label": plots.label(factor)}
+            else:
+                style = {"color": plots.COLOURS[0], "label": "each factor" * (n == 0)}
+            axes.plot(curve["strength"], curve["effect"].astype(float), ".-", linewidth=1, **style)
+        spilt = pd.Series(found["collateral_half_way"], dtype=float).mean()
+        title = "Where the model writes" if name == "encode" else f"The {name} probe"
+        axes.set_title(
+            title + f"\ncollateral at effect 0.5: {spilt:.3f}" * pd.notna(spilt), size=10
+        )
+        axes.axhline(1, color=plots.GREY, linewidth=0.8, linestyle=":")
+        axes.sharey(grid[0, 0])
+        axes.set(xscale="log", xlabel="Strength", ylabel="Effect")
+        axes.set_xticks(STRENGTHS, [f"{strength:g}" for strength in STRENGTHS])
+        axes.minorticks_off()
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=4,
+        frameon=False,
+        fontsize=8,
+    )
     return Section(
         "Steering",
         figure,
-        "Each line is one factor, steered towards a donor's value. At strength 1 every step is as "
-        "long as the encode subspace's natural one. Effect 1 means that the factor's prediction "
-        "went all the way. On the right, a lower line gives the same effect with less damage to "
-        "the other factors' predictions (floored at 0.00001; empty if no other factor has one).",
+        "Each factor is steered towards a donor's value. At strength 1 every step is as long as "
+        "the model's own change. Effect 1 (dotted) means that the prediction went all the way; "
+        "for two responses to one prompt, the effect is the shift in their log-odds. Collateral "
+        "is averaged over the factors that get half of the way.",
     )

@@ -5,7 +5,7 @@ from typing import cast
 
 from fwh_mi.errors import shortened
 from fwh_mi.report.terminal import Grid, Summary, number
-from fwh_mi.results import AxesResults, Geometry, Scores, ToyResults
+from fwh_mi.results import AxesResults, Discovered, Geometry, Scores, ToyResults, Unlabelled
 
 SCORES = {
     "r2": "R²",
@@ -18,6 +18,21 @@ SCORES = {
 }
 
 
+ESTIMATOR_KEY = (
+    "R²: how much of the factor a probe reads inside the subspace. Overlap: between different "
+    "factors' subspaces, from 0 to 1. Vs encode: with the same factor's default subspace. E1: the "
+    "change in R² when subspaces are forced orthogonal. E4 off: the change in other factors' R² "
+    "when one is ablated. Swap: 1 if patching the subspace from a donor brings the donor's "
+    "prediction, 0 if it does nothing. Collateral: what that patch moves in the other factors' "
+    "predictions."
+)
+AXES_KEY = (
+    "R²: how much of the factor a ridge probe reads, held out. Split-half: the direction's cosine "
+    "with itself across halves of the data. Probe cos: the probe's cosine with the direction. "
+    "Swap: 1 if patching it from a donor brings the donor's prediction, 0 if it does nothing."
+)
+
+
 def estimator_grid(estimators: dict[str, Scores], encode: str) -> Grid:
     rows = [
         [
@@ -27,6 +42,18 @@ def estimator_grid(estimators: dict[str, Scores], encode: str) -> Grid:
         for name, scores in estimators.items()
     ]
     return Grid(["* default encode", *SCORES.values()], rows)
+
+
+def recovery(found: Discovered) -> str:
+    sentence = f"With no labels: {found['count']} factor(s) found"
+    if found["overlap"]:
+        least = min(found["overlap"].values())
+        sentence += f", for {len(found['overlap'])} known; worst overlap {least:.3f}"
+    if number(found["codebook"]) != "n/a":
+        sentence += f"; codebook {found['codebook']:.1%} right"
+    if "untrained_count" in found:
+        sentence += f" (untrained: {found['untrained_count']} found)"
+    return f"{sentence}."
 
 
 def toy_summary(results: ToyResults) -> Summary:
@@ -43,6 +70,7 @@ def toy_summary(results: ToyResults) -> Summary:
         f"Probe R², worst factor: {min(results['r2'].values()):.3f} "
         f"(untrained {min(untrained['r2'].values()):.3f}).",
     ]
+    facts.append(recovery(results["discovery"]))
     if chance := results["chance"]:
         facts.append(
             f"Chance overlap: isotropic {chance['isotropic']['mean']:.3f}, "
@@ -64,7 +92,27 @@ def toy_summary(results: ToyResults) -> Summary:
         f"{count} factor{'s' * (count > 1)} ({world['kind']}), {results['settings']['arch']} with "
         f"a {results['settings']['head']} head, at {results['site']}"
     )
-    return Summary(title, facts, [estimator_grid(estimators, encode)], results["verdict"], warning)
+    grids = [estimator_grid(estimators, encode)]
+    return Summary(title, facts, grids, results["verdict"], warning, ESTIMATOR_KEY)
+
+
+def discovery_summary(results: Unlabelled) -> Summary:
+    found = results["discovery"]
+    verdict = f"{found['count']} independent factor(s), stable between halves of the texts."
+    verdict = verdict if found["count"] else "No evidence of independent factors in these texts."
+    grids = [discovery_grid(found)] * bool(found["count"])
+    return Summary(f"{results['model']} at {results['site']}, with no labels", [], grids, verdict)
+
+
+def discovery_grid(found: Discovered) -> Grid:
+    matched = {n: f"{name} ({found['overlap'][name]:.3f})" for name, n in found["matches"].items()}
+    header, rows = ["found", "rank", "stability"], []
+    for n, (rank, stability) in enumerate(zip(found["ranks"], found["stability"], strict=True)):
+        rows.append([str(n), str(rank), number(stability)])
+        rows[-1] += [matched.get(n, "none")] * bool(found["overlap"])
+        rows[-1] += [" | ".join(end) for end in found["ends"][n][:2]] if found["ends"] else []
+    header += ["matches (overlap)"] * bool(found["overlap"])
+    return Grid(header + ["one end", "the other end"] * bool(found["ends"]), rows)
 
 
 def lines(geometry: Geometry) -> list[int]:
@@ -108,4 +156,5 @@ def axes_summary(results: AxesResults) -> Summary:
     notes = (
         [] if "post_style" in results else [shortened(note, 400) for note in results["notes"][:6]]
     )
-    return Summary(title, notes, grids, results["verdict"])
+    notes += [recovery(results["discovery"])] if "discovery" in results else []
+    return Summary(title, notes, grids, results["verdict"], key=AXES_KEY)

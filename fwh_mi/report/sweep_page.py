@@ -1,6 +1,7 @@
 """A sweep's report: each result with its spread over seeds, and the scoreboard."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -17,12 +18,11 @@ from fwh_mi.scores import plots
 
 SPREAD = (
     " Lines join means over seeds, and bars span the seeds. A hollow marker is a model that did "
-    "not converge. The untrained control takes the ranks of the default encode subspaces."
+    "not converge."
 )
 SOURCES = {
-    "encode": "encode (default)",
+    "encode": "encode (vary_one)",
     "ols": "decode (ols)",
-    "vary_one": "vary_one, rank 2",
     "untrained": "untrained",
 }
 
@@ -40,9 +40,10 @@ PANELS = {
     "E4 off-diagonal": _panel("e4_off_diagonal", *SOURCES),
     "Swap": _panel("swap", *SOURCES),
     "Cosine of ols with encode": {"ols_cosine_with_encode": "mean"},
+    "Worst factor": {"worst_r2_inside": "R² inside", "worst_swap": "swap"},
     "Gap closed": {"gap": "total", "worst_gap": "worst factor"},
 }
-COLOUR_OF = dict(zip(SOURCES.values(), (*plots.COLOURS[:3], plots.GREY), strict=True))
+COLOUR_OF = dict(zip(SOURCES.values(), (*plots.COLOURS[:2], plots.GREY), strict=True))
 COLOUR_OF |= {"model": plots.COLOURS[0], "beliefs": "black"}
 LINES: Final = ("-", "--", ":", "-.")
 MARKERS = "os^Dv<>"
@@ -76,6 +77,12 @@ PLANS = {
         ("Dims", "Cosine of ols with encode", "Swap"),
         "Five factors, against the scale of the initial weights. The default is 0.073.",
     ),
+    "init, head decay": Plan(
+        "decay",
+        "factors",
+        ("Dims", "Worst factor", "Swap"),
+        "Against the decay on the head. By default five factors have none.",
+    ),
     "dynamics": Plan(
         "steps_taken",
         None,
@@ -91,7 +98,7 @@ PLANS = {
         "Five factors behind the exact noisy channel, at two step budgets.",
     ),
 }
-AXIS_NAMES = {"scale": "initial scale", "steps_taken": "step"}
+AXIS_NAMES = {"scale": "initial scale", "steps_taken": "step", "decay": "decay on the head"}
 
 
 def write_sweep_report(folder: Path, name: str, results: SweepResults) -> Summary:
@@ -111,8 +118,7 @@ def write_sweep_report(folder: Path, name: str, results: SweepResults) -> Summar
                 "it holds. A claim is reproduced if all of its checks hold, and partly if some do.",
             )
         )
-    apart = (frame["sweep"] == "width") & (frame.get("head") == "joint")
-    for sweep, rows in frame.groupby(frame["sweep"].mask(apart, "width, joint"), sort=False):
+    for sweep, rows in _parts(frame):
         if "dims" in rows and rows["dims"].notna().any():
             varied = (
                 [key for key in results["varied"] if rows[key].nunique() > 1]
@@ -132,6 +138,20 @@ def write_sweep_report(folder: Path, name: str, results: SweepResults) -> Summar
     summary = Summary(f"Sweep: {name}", facts, grids, None)
     write_page(folder, summary, sections)
     return summary
+
+
+def _parts(frame: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The rows of each figure. Two sweeps vary two things, and get a figure for each."""
+    known = frame.reindex(columns=["head", "head_decay", "init_scale"])
+    for sweep, rows in frame.groupby("sweep", sort=False):
+        if sweep == "width":
+            yield sweep, rows[known["head"][rows.index] != "joint"]
+            yield "width, joint", rows[known["head"][rows.index] == "joint"]
+        elif sweep == "init":
+            yield sweep, rows[known["head_decay"][rows.index].isna() & (rows["factors"] == 5)]
+            yield "init, head decay", rows[known["init_scale"][rows.index].isna()]
+        else:
+            yield str(sweep), rows
 
 
 def scoreboard_grid(board: list[Scored]) -> Grid:

@@ -23,6 +23,7 @@ class Summary(NamedTuple):
     grids: list[Grid]
     verdict: str | None
     warning: str | None = None
+    key: str | None = None  # What the columns mean.
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -50,6 +51,8 @@ def show(summary: Summary, report: Path) -> None:
         for name, *cells in grid.rows:
             table.add_row(shortened(name, 16), *map(printable, cells))
         console.print(table)
+    if summary.key:
+        console.print(summary.key, style="dim")
     console.print(printable(f"Report: {report}"), soft_wrap=True)
     if summary.verdict:
         console.print(printable(f"Verdict: {summary.verdict}"), style="bold")

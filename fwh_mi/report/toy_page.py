@@ -30,7 +30,11 @@ def write_toy_report(folder: Path, results: ToyResults, beliefs: dict[str, Belie
         _training(results),
         _variance(results),
         _beliefs(results, beliefs),
-        shared.matrices(results, results["world"]["factors"]),
+        shared.swaps(results, results["world"]["factors"]),
+        _ablation(results),
+        shared.angles(results["angles"]),
+        *([_writers(results)] if results["writers"] else []),
+        shared.discovery(results["discovery"]),
         _ridge_path(results),
         shared.steering(results),
         _factors(results),
@@ -54,6 +58,36 @@ def _contrast(results: ToyResults) -> Section:
         "For each estimator's subspace: how well a probe reads the belief from it, and how far "
         "patching it from a donor moves the model's prediction to the donor's. A tall blue bar "
         "beside a short orange one is a subspace that decodes the factor but cannot steer it.",
+    )
+
+
+def _ablation(results: ToyResults) -> Section:
+    matrices = results["estimators"][results["encode"]]["matrices"]
+    shown = {
+        "Overlap": matrices["overlap"],
+        "Ablated: the probe's R² (E4)": matrices["e4"],
+        "Ablated: the model's own loss": results["ablation"],
+    }
+    return Section(
+        "Are the subspaces separate?",
+        shared.heat_maps(shown, results["world"]["factors"], "Where the model writes"),
+        "Left: overlap between the factors' subspaces. Middle: the fall in each factor's R² when "
+        "a subspace is ablated. A good probe cancels other factors, so this can look diagonal "
+        "even if the subspaces overlap, and no verdict rests on it. Right: the share of the "
+        "model's own prediction of each factor that the same ablation destroys.",
+    )
+
+
+def _writers(results: ToyResults) -> Section:
+    shares = pd.DataFrame(results["writers"]).T
+    figure, grid = plots.panels(1, 1, 6.5, 1.6 + 0.25 * len(shares))
+    parts, factors = list(shares.columns), list(shares.index)
+    plots.heatmap(grid[0, 0], shares, factors, parts, "Share of the factor's subspace", signed=True)
+    return Section(
+        "Which layer builds each belief?",
+        figure,
+        "When one factor varies, the change in its subspace is the sum of what these parts add. "
+        "Each row sums to 1, and a negative share works against the rest.",
     )
 
 
@@ -89,8 +123,8 @@ def _training(results: ToyResults) -> Section:
 
 
 def _variance(results: ToyResults) -> Section:
-    figure, grid = plots.panels(1, 2, 4.4, 3.1)
-    left, right = grid[0]
+    figure, grid = plots.panels(1, 1 + bool(results["chance"]), 4.4, 3.1)
+    left, right = grid[0, [0, -1]]
     predicted, untrained = results["predicted"], results["untrained"]
     factored, joint = predicted["factored"], predicted["joint"]
     curves = {
@@ -127,7 +161,6 @@ def _variance(results: ToyResults) -> Section:
             ylim=(-0.02, 1),
         )
         right.legend(frameon=False, fontsize=7)
-    right.set_visible(bool(results["chance"]))
     return Section(
         "Dimensions and overlap",
         figure,
@@ -164,7 +197,8 @@ def _beliefs(results: ToyResults, beliefs: dict[str, Beliefs]) -> Section:
         "Above, each factor's true beliefs on held-out sequences; below, what the ridge probe "
         "reads from the model. A point has the colour of its true belief in both, so a good "
         "recovery repeats the shape and the colours. mess3 lives in a triangle and a Bloch walk "
-        "in a disc. Any other factor is shown on its first two principal components.",
+        "in a disc. Any other factor is shown on its first two principal components; one of two "
+        "states lies on a line, and is spread upwards at random.",
     )
 
 
@@ -173,17 +207,21 @@ def _plane(
 ) -> tuple[list[np.ndarray], np.ndarray, Callable[..., Patch] | None]:
     """Both sets of beliefs in two dimensions, their colours, and a maker of the boundary."""
     outline: Callable[..., Patch] | None = None
+    _, sizes, components = np.linalg.svd(true - true.mean(0), full_matrices=False)
     if true.shape[1] == 3 and true.min() >= 0 and np.allclose(true.sum(1), 1):
         projection, outline = TRIANGLE, lambda **style: Polygon(TRIANGLE, **style)
     elif true.shape[1] == 3 and np.allclose(true[:, 0], 1):
         projection, outline = np.eye(3)[:, 1:], lambda **style: Circle((0, 0), 1, **style)
     else:
-        components = np.linalg.svd(true - true.mean(0), full_matrices=False).Vh
         projection = np.pad(components.T, ((0, 0), (0, 1)))[:, :2]
-    flat = true @ projection
+    flat, found = true @ projection, recovered @ projection
+    if len(sizes) < 2 or sizes[1] < 1e-6 * sizes[0]:  # A line has no height, so give it some.
+        flat[:, 1] = found[:, 1] = (
+            np.random.default_rng(0).random(len(flat)) * np.ptp(flat[:, 0]) / 2
+        )
     x, y = ((flat - flat.min(0)) / np.ptp(flat, axis=0).clip(1e-9)).T
     colours = 0.85 * np.stack([(1 - x) * (1 - y / 2), x * (1 - y / 2), y], 1)
-    return [flat, recovered @ projection], colours, outline
+    return [flat, found], colours, outline
 
 
 def _ridge_path(results: ToyResults) -> Section:

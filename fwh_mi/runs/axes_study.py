@@ -12,16 +12,19 @@ from fwh_mi.backends.registry import backend_of
 from fwh_mi.data.design import Design
 from fwh_mi.data.neutral import PASSAGES
 from fwh_mi.designs import grammar, post_style_grammar
+from fwh_mi.discovery import Discovery, discover, discover_unlabelled
 from fwh_mi.estimators import resampling
 from fwh_mi.estimators.linear import refitter
 from fwh_mi.geometry.angles import off_diagonal, overlap, overlap_matrix, paired_overlap
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.results import AxesResults, Cells, Depth, Geometry, Tuned
+from fwh_mi.results import AxesResults, Cells, Depth, Geometry, Tuned, Unlabelled
 from fwh_mi.runs import measure
+from fwh_mi.runs.recovery import recovered
 from fwh_mi.scores import tuning
-from fwh_mi.scores.bench import has_target
+from fwh_mi.scores.batch import has_target
 from fwh_mi.scores.doses import advice
 from fwh_mi.study import Study
+from fwh_mi.tracing import trace
 
 RELIABLE = 0.7
 Cell = TypeVar("Cell")
@@ -44,7 +47,8 @@ def study_axes(
     """With no design, the built-in grammar beside the post's style of pairs.
 
     `layer` defaults to three quarters of the depth, which is 9 in GPT-2-small. `extras` may name
-    the estimators patching and sign_free. With `every_layer`, steering is tuned against `neutral`.
+    the estimators patching and sign_free, trace and discover.
+    With `every_layer`, steering is tuned against `neutral`.
     """
     layer = backend_of(model).facts.layers * 3 // 4 if layer is None else layer
     built_in, design = design is None, design or grammar(model, seed)
@@ -72,6 +76,8 @@ def study_axes(
             label: {name: found[name] for name in acting}
             for label, found in (("encode", writes), ("ridge", tried["ridge"]))
         }
+        read = study.readouts_of(writes)
+        traceable = [name for name in design.factors if has_target(design, name)] or None
         results = AxesResults(
             **_geometry(study, writes),
             model=str(study.readings.origin.model),
@@ -92,15 +98,34 @@ def study_axes(
             if answered and any(has_target(design, n) for n in writes)
             else [],
             by_layer=depths,
+            angles={"ridge": measure.records(study.angles({n: tried["ridge"][n] for n in read}))}
+            if read
+            else {},
+            traces=trace(model, design, traceable, seed=seed).results if "trace" in extras else {},
             tuning=_tuning(study, saved, neutral) if every_layer else {},
             verdict="",
         )
+        if "discover" in extras:
+            found = discover_unlabelled(study)
+            results["discovery"], saved["discovered"] = recovered(found, writes), _by_name(found)
     if built_in:
         styled = Study(model, post_style_grammar(model, seed), layer, seed=seed)
         with styled.unchanged():
             results["post_style"] = _geometry(styled, _directions(styled))
     results["verdict"] = verdict(results)
     return AxesOutcome(results, saved)
+
+
+def study_unlabelled(
+    model: Model, texts: Sequence[str], layer: int | None, seed: int
+) -> tuple[Unlabelled, dict[str, Subspace]]:
+    found = discover(model, texts, layer, seed=seed)
+    name = backend_of(model).facts.name
+    return Unlabelled(model=name, site=found.site, discovery=recovered(found, {})), _by_name(found)
+
+
+def _by_name(found: Discovery) -> dict[str, Subspace]:
+    return {str(subspace.origin.factor): subspace for subspace in found.subspaces}
 
 
 def verdict(results: AxesResults) -> str:

@@ -34,7 +34,7 @@ def _grid(seeds: int, **values: object) -> Grid:
 
 BUILT_IN = {
     "factors": [
-        _grid(3, factors=[2, 4, 6, 8], head="joint"),
+        _grid(3, factors=[1, 2, 3, 4, 6, 8], head="joint"),
         _grid(3, factors=[8, 12, 16], head="factored"),
         _grid(1, factors=[24, 32], head="factored"),
     ],
@@ -43,7 +43,11 @@ BUILT_IN = {
         _grid(1, factors=[2, 4, 5], d_model=[120, 480]),
     ],
     "joint": [_grid(1, targets=["exact", "sampled"], factors=8, steps=2500)],
-    "init": [_grid(3, init_scale=[0.005, 0.02, 0.04, None])],
+    "init": [
+        _grid(3, init_scale=[0.005, 0.02, 0.04, None]),
+        _grid(3, head_decay=[0.001, 0.003]),
+        _grid(1, factors=[2, 16], head_decay=[0.0, None]),
+    ],
     # The schedule does not depend on the budget, so a short run is the start of a long one.
     "dynamics": [_grid(1, steps=[25, 50, 100, 200, 400, 800, Training.steps])],
     "lstm": [_grid(3, arch=["transformer", "lstm"])],

@@ -3,7 +3,9 @@
 from typing import cast
 
 import pandas as pd
+import torch
 
+from fwh_mi.geometry.angles import off_diagonal
 from fwh_mi.results import AxesResults, Row, ToyResults
 from fwh_mi.runs.cells import Cell, Outcome, status
 from fwh_mi.runs.measure import mean
@@ -41,11 +43,12 @@ def row(cell: Cell, outcome: Outcome) -> Row:
 
 def _toy(results: ToyResults) -> Row:
     training, estimators, encode = results["training"], results["estimators"], results["encode"]
-    sources = {name: estimators[name] for name in ("vary_one", "ols", "ridge")}
+    sources = {name: estimators[name] for name in ("ols", "ridge")}
     sources |= {
         "encode": estimators[encode],
         "untrained": results["untrained"]["estimators"][encode],
     }
+    found = results["discovery"]
     cosines = [
         c for each in estimators["ols"]["per_factor"].values() for c in each["cosines_with_encode"]
     ]
@@ -53,6 +56,7 @@ def _toy(results: ToyResults) -> Row:
         "encode": encode,
         "steps_taken": training["steps"],
         "scale": cast(dict[str, float], training["recipe"]["initial scales"])["others"],
+        "decay": training["recipe"].get("head decay", 0),
         "gap": training["gap_closed"],
         "worst_gap": min(training["gap_closed_per_factor"]),
         "worst_r2": min(results["r2"].values()),
@@ -63,6 +67,15 @@ def _toy(results: ToyResults) -> Row:
         "vary_one_dims_sum": results["vary_one_dims"]["sum"],
         "vary_one_dims_union": results["vary_one_dims"]["union"],
         "ols_cosine_with_encode": mean(cosines),
+        "worst_r2_inside": min(each["r2"] for each in estimators[encode]["per_factor"].values()),
+        "worst_swap": min(each["swap"] for each in estimators[encode]["per_factor"].values()),
+        "ablation_off_diagonal": mean(off_diagonal(torch.tensor(results["ablation"])).abs()),
+        "verdict": (results["verdict"] or "none").partition(".")[0],
+        "found": found["count"],
+        "found_untrained": found.get("untrained_count"),
+        "found_overlap": min(found["overlap"].values()),
+        "found_matched": sum(overlap >= 0.98 for overlap in found["overlap"].values()),
+        "found_codebook": found.get("codebook"),
     } | {f"{name}_{key}": dict(scores)[key] for name, scores in sources.items() for key in SCORES}
 
 

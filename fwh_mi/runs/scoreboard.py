@@ -40,10 +40,13 @@ def _near(
     value: float,
     every: str | None = None,
     converged_only: bool = True,
+    less: Where | None = None,
 ) -> Check:
-    """Within a fifth of the published figure."""
+    """Within a fifth of the published figure, which with `less` is a change."""
     low, high = sorted((0.8 * value, 1.2 * value))
-    return Check(what, column, where, low, high, every=every, converged_only=converged_only)
+    return Check(
+        what, column, where, low, high, (column, less) if less else None, every, converged_only
+    )
 
 
 def _at(factors: int, head: str = "joint") -> Where:
@@ -58,8 +61,9 @@ def _noisy(noise: float, steps: int = 2000) -> Where:
     return {"sweep": "noise", "noise": noise, "steps": steps}
 
 
-FIVE, SIXTEEN, GPT2 = {"sweep": "init", "init_scale": None}, _at(16, "factored"), {"sweep": "gpt2"}
-UP_TO_16 = {"sweep": "factors", "factors": [2, 4, 6, 8, 12, 16]}
+FIVE = {"sweep": "init", "factors": 5, "init_scale": None, "head_decay": None}
+SIXTEEN, GPT2 = _at(16, "factored"), {"sweep": "gpt2"}
+UP_TO_16 = {"sweep": "factors", "factors": [2, 3, 4, 6, 8, 12, 16]}
 EIGHT_WIDE = {"sweep": "width", "factors": 8}
 SAMPLED, EXACT = ({"sweep": "joint", "targets": targets} for targets in ("sampled", "exact"))
 
@@ -68,8 +72,8 @@ CLAIMS = [
     Claim("Post 1", "About 5 dims at 2 factors and 10 at 4, unchanged at width 480", [
         _near("dims, 2 factors", "dims", _at(2), 5),
         _near("dims, 4 factors", "dims", _at(4), 10),
-        _near("dims, 2 factors, width 480", "dims", _wide(480, 2), 5),
-        _near("dims, 4 factors, width 480", "dims", _wide(480, 4), 10)]),
+        *(Check(f"dims, {n} factors, width 480 less 120", "dims", _wide(480, n), -n / 2, n / 2,
+                ("dims", _wide(120, n))) for n in (2, 4))]),
     Claim("Post 2", "Five beliefs are linearly recoverable, at R² near 1", [
         Check("worst R²", "worst_r2", FIVE, low=0.95)]),
     Claim("Post 3", "Max cosine of decode subspaces climbs to 0.8 at 16 factors", [
@@ -86,23 +90,25 @@ CLAIMS = [
         Check("ols E1, 16 less 2", "ols_e1", SIXTEEN, high=-0.05, less=("ols_e1", _at(2))),
         _near("ols E1 at 16", "ols_e1", SIXTEEN, -0.65)]),
     Claim("Post 6", "Encode overlap and E1 stay near zero from 2 to 16 (E1 +0.08 at 16)", [
-        Check("vary_one overlap at each N", "vary_one_overlap", UP_TO_16, high=0.05,
+        Check("encode overlap at each N", "encode_overlap", UP_TO_16, high=0.05,
               every="factors"),
-        Check("vary_one E1 at each N", "vary_one_e1", UP_TO_16, -0.1, 0.1, every="factors")]),
+        Check("encode E1 at each N", "encode_e1", UP_TO_16, -0.1, 0.1, every="factors")]),
     Claim("Post 7", "E4 is diagonal: off-diagonal mean at most 0.02 at 16", [
-        Check("vary_one E4 off-diagonal", "vary_one_e4_off_diagonal", SIXTEEN, high=0.02)]),
+        Check("encode E4 off-diagonal", "encode_e4_off_diagonal", SIXTEEN, high=0.02),
+        Check("the same for the model's own loss", "ablation_off_diagonal", SIXTEEN, high=0.02)]),
     Claim("Post 8", "Joint and factored heads are two lines that share N = 8", [
         Check("encode overlap, factored less joint", "encode_overlap", _at(8, "factored"),
               -0.02, 0.02, ("encode_overlap", _at(8))),
         Check("encode E1, the same", "encode_e1", _at(8, "factored"), -0.05, 0.05,
               ("encode_e1", _at(8)))]),
     Claim("Post 9", "The joint head at 8 is optimisation-limited: at chance, with R² 0.25", [
-        Check("worst R², sampled targets", "worst_r2", SAMPLED, high=0.5, converged_only=False),
+        Check("gap closed, sampled targets", "gap", SAMPLED, high=0.05, converged_only=False),
+        _near("worst R², sampled targets", "worst_r2", SAMPLED, 0.25, converged_only=False),
         Check("worst R², exact targets", "worst_r2", EXACT, high=0.5, converged_only=False)]),
     Claim("Post 10", "At N = 8 decode E1 is -0.49 at width 64, -0.19 at 512; encode E1 is flat", [
         _near("ols E1 at 64", "ols_e1", _wide(64), -0.49),
-        Check("ols E1, 512 less 64", "ols_e1", _wide(512), low=0.05, less=("ols_e1", _wide(64))),
-        Check("vary_one E1 at each width", "vary_one_e1", EIGHT_WIDE, -0.1, 0.1, every="d_model")]),
+        _near("ols E1, 512 less 64", "ols_e1", _wide(512), 0.3, less=_wide(64)),
+        Check("encode E1 at each width", "encode_e1", EIGHT_WIDE, -0.1, 0.1, every="d_model")]),
     Claim("Post 11", "GPT-2 layer 9: four axes decode at ridge R² 0.88 to 0.96", [
         Check("worst R², crossed frames", "worst_r2", GPT2, low=0.88),
         Check("worst R², the post's style", "post_style_worst_r2", GPT2, low=0.88)]),
@@ -124,7 +130,8 @@ CLAIMS = [
     Claim("Paper 3", "Dims settle near 11, then grow to 13, 19 and 38 at noise 0.1, 0.2, 0.5", [
         _near("at step 400, each noise", "dims", {"sweep": "noise", "steps": 400}, 11,
               every="noise", converged_only=False),
-        *(_near(f"last, noise {noise}", "dims", _noisy(noise), dims, converged_only=False)
+        *(_near(f"growth since, noise {noise}", "dims", _noisy(noise), dims - 11,
+                converged_only=False, less=_noisy(noise, 400))
           for noise, dims in ((0.1, 13), (0.2, 19), (0.5, 38)))]),
 ]
 # fmt: on

@@ -1,4 +1,4 @@
-"""Everything that is measured on a trained toy, and the verdict."""
+"""Everything that is measured on a trained toy."""
 
 import math
 from dataclasses import asdict
@@ -9,13 +9,16 @@ from typing import NamedTuple, cast
 import torch
 
 from fwh_mi.backends.prefixes import distinct
+from fwh_mi.discovery import discover
 from fwh_mi.geometry.angles import off_diagonal, overlap_matrix
 from fwh_mi.geometry.moments import cumulative_variance, dims
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.results import Beliefs, Measured, Predicted, ToyResults, Trained, WorldFacts
+from fwh_mi.results import Beliefs, Discovered, Measured, Predicted, ToyResults, Trained, WorldFacts
 from fwh_mi.runs import measure
+from fwh_mi.runs.recovery import recovered
+from fwh_mi.runs.toy_verdict import verdict
 from fwh_mi.scores.causal import collateral_floor
-from fwh_mi.scores.verdicts import LEAST_SHARE, MOST_COLLATERAL
+from fwh_mi.scores.probing import leaks
 from fwh_mi.settings import Analysis
 from fwh_mi.study import Study
 from fwh_mi.toys.run import Run
@@ -24,9 +27,7 @@ from fwh_mi.worlds.world import kronecker
 SHARES = (0.95, 0.99)
 BELIEFS_DRAWN = 1500
 JOINT_SAMPLE = 1024
-# A model is called factored if its encode subspaces reach the first in R² and swap, and keep
-# within the second in overlap, E1 and E4.
-AT_LEAST, AT_MOST = 0.9, 0.05
+DISCOVERY_READS = 28_000
 
 
 class ToyOutcome(NamedTuple):
@@ -45,7 +46,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         writes = study.encode(rank=rank)
         probes = {"encode": writes} | {name: study.decode(name) for name in ("ols", "ridge")}
         results = ToyResults(
-            **_measure(study, rank, writes, thorough),
+            **_measure(study, rank, thorough),
             status="converged" if converged else "NOT CONVERGED",
             world=WorldFacts(
                 kind=run.world.kind, factors=run.world.names, vocabulary=run.world.vocab_size
@@ -63,55 +64,27 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
             reliability=measure.reliabilities(study, writes),
             steering=measure.steering(study, probes),
             ridge_path=measure.records(study.ridge_path()) if thorough else [],
-            untrained=_measure(control, rank, writes, thorough=False),
+            untrained=_measure(control, rank, thorough=False),
+            leaks=leaks(study.readings, writes).tolist(),
+            ablation=study.ablation(writes).frame.to_numpy().tolist(),
+            discovery=_discovery(run, study, control),
+            angles={name: measure.records(study.angles(probes[name])) for name in ("ols", "ridge")},
+            writers=_writers(study, writes),
+            answers=None,
             verdict=None,
         )
-        results["verdict"] = verdict(results) if converged else None
+        if converged:
+            results["answers"], results["verdict"] = verdict(results)
         return ToyOutcome(results, writes, {name: _beliefs(study, name) for name in study.factors})
 
 
-def verdict(results: ToyResults) -> str:
-    encode, probe = (results["estimators"][name] for name in (results["encode"], "ols"))
-    spill = MOST_COLLATERAL + results["collateral_floor"]
-    high = {"r2": encode["r2"], "swap": encode["swap"]}
-    low = {
-        "overlap": encode["overlap"],
-        "e1": encode["e1"],
-        "e4_off_diagonal": encode["e4_off_diagonal"],
-    }
-    missed = {key: value for key, value in high.items() if not value >= AT_LEAST}
-    missed |= {key: value for key, value in low.items() if abs(value) > AT_MOST}
-    missed |= {"collateral": encode["collateral"]} if encode["collateral"] > spill else {}
-    swaps = f"patching it swaps {encode['swap']:.2f}"
-    if missed:
-        misses = ", ".join(f"{key} is {value:.2f}" for key, value in missed.items())
-        model = f"Not cleanly factored at this site and rank: {misses}."
-    elif len(results["r2"]) == 1:
-        model = f"The one factor has a subspace, and {swaps}."
-    else:
-        model = f"Factored: each factor has a subspace of its own, and {swaps}."
-    if probe["swap"] < LEAST_SHARE * encode["swap"]:
-        cost = f"but swaps only {probe['swap']:.2f}: it does not read where the model writes"
-    elif probe["collateral"] > spill:
-        cost = f"and swaps {probe['swap']:.2f}, but with collateral {probe['collateral']:.2f}"
-    else:
-        cost = f"and swaps {probe['swap']:.2f}"
-    return f"{model} The ols probe decodes at R² {probe['r2']:.2f} {cost}."
-
-
-def _measure(
-    study: Study, rank: int | None, writes: dict[str, Subspace], thorough: bool
-) -> Measured:
-    default, samples = str(next(iter(writes.values())).origin.estimator), study.readings.fit
+def _measure(study: Study, rank: int | None, thorough: bool) -> Measured:
+    samples = study.readings.fit
     smallest = min(sample.rank for sample in samples.values())
     regression_rank = rank if rank and rank <= smallest else None  # It has no more to give.
     tried = {
         "vary_one": study.encode("vary_one", rank),
         "mean_difference": study.encode("mean_difference", regression_rank),
-    }
-    # At the trained model's ranks, so that the untrained control compares with it.
-    tried[default] = {
-        n: study.encode("vary_one", s.rank, factors=[n])[n] for n, s in writes.items()
     }
     if thorough:
         tried["patching"] = study.encode("patching", rank)
@@ -120,14 +93,38 @@ def _measure(
     ranks = range(1, min(6, study.readings.x.shape[-1]) + 1)
     by_rank = [overlap_matrix(list(study.encode("vary_one", k).values())) for k in ranks]
     return Measured(
-        encode=default,
+        encode="vary_one",
         dims={str(share): study.dims(share) for share in SHARES},
         cumulative_variance=cumulative_variance(study.variances).tolist(),
         r2=study.r2(),
         ridge_penalty={name: sample.penalty for name, sample in samples.items()},
         overlap_by_rank=[measure.mean(off_diagonal(matrix)) for matrix in by_rank],
-        estimators={name: measure.scores(study, s, tried[default]) for name, s in tried.items()},
+        estimators={name: measure.scores(study, s, tried["vary_one"]) for name, s in tried.items()},
     )
+
+
+def _discovery(run: Run, study: Study, control: Study) -> Discovered:
+    """On ordinary sequences, which tell nothing of the factors."""
+    world, seed = run.world, run.settings.seed
+    length, generator = run.settings.context, torch.Generator().manual_seed(seed + 1)
+    tokens = world.tokens(world.sample(DISCOVERY_READS // (length - 1), length, generator))[:, :-1]
+    found, nothing = (discover(s.model, tokens, site=s.site, seed=seed) for s in (study, control))
+    known = (
+        None if found.codebook is None else world.codes.subtokens(torch.arange(world.vocab_size))
+    )
+    scored = recovered(found, study.encode(), known)
+    scored["untrained_count"] = nothing.count
+    return scored
+
+
+def _writers(study: Study, writes: dict[str, Subspace]) -> dict[str, dict[str, float]]:
+    """With each layer's heads taken together."""
+    if not (study.site.between_blocks and study.runner.backend.facts.heads):
+        return {}
+    frame = study.writers(writes, confirm=0).frame.reset_index().sort_values(["layer", "site"])
+    frame["part"] = frame["part"].str.replace(r"head (\d+)\.\d+", r"attention \1", regex=True)
+    shares = frame.groupby(["factor", "part"], sort=False)["share"].sum()
+    return {name: shares[name].to_dict() for name in writes}
 
 
 def _beliefs(study: Study, name: str) -> Beliefs:

@@ -12,10 +12,11 @@ from torch import Tensor
 from fwh_mi.estimators import resampling
 from fwh_mi.estimators.linear import Estimator, pattern_of
 from fwh_mi.estimators.readings import Readings
-from fwh_mi.geometry.angles import paired_overlap
+from fwh_mi.geometry.angles import angle, paired_overlap
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import causal
-from fwh_mi.scores.bench import Bench, Effect, Trial, has_target, tokens_rerun
+from fwh_mi.scores.batch import Effect, has_target
+from fwh_mi.scores.bench import Bench, Trial, tokens_rerun
 from fwh_mi.scores.confounds import confound, what_differs
 from fwh_mi.scores.probing import probe_inside
 from fwh_mi.scores.verdicts import Behaviour, Controls, Figures, Verdict, verdict
@@ -41,6 +42,7 @@ class Row(NamedTuple):
     swap: Estimate = Estimate()
     collateral: Estimate = Estimate()
     effect: Estimate = Estimate()
+    readout_angle: float = math.nan
     whole: float = math.nan
     shuffled: float = math.nan
 
@@ -56,6 +58,7 @@ def audit(
     readings: Readings,
     given: Mapping[str, Subspace | None],
     writes: Mapping[str, tuple[Subspace, Estimator]],
+    readouts: Mapping[str, Subspace],
 ) -> dict[str, Finding]:
     """`writes` has the encode subspace, and its estimator, of each factor that has evidence."""
     generator = torch.Generator().manual_seed(readings.seed)
@@ -81,7 +84,9 @@ def audit(
     for name, subspace in given.items():
         mine = {key[1:]: effect for key, effect in effects.items() if key[0] == name}
         if name in writes:
-            findings[name] = _judged(bench, readings, name, tried[name], mine, writes[name][1])
+            findings[name] = _judged(
+                bench, readings, name, tried[name], mine, writes[name][1], readouts.get(name)
+            )
             continue
         p = readings.evidence(name).p
         reason = f"the labels cannot be told from chance (p = {p:.2g}); "
@@ -139,6 +144,7 @@ def _judged(
     tried: Mapping[str, Subspace],
     effects: Mapping[tuple[str, object], Effect],
     estimator: Estimator,
+    readout: Subspace | None,
 ) -> Finding:
     whole, encode = effects["patched", "whole"], tried["encode"]
     controls = Controls(
@@ -167,6 +173,7 @@ def _judged(
         rows[role] = row._replace(
             verdict=verdict(figures, controls),
             angle=Estimate(float(angles[0]), *resampling.interval(angles[1:])),
+            readout_angle=angle(subspace, readout) if readout else math.nan,
             whole=controls.whole,
             effect=effect,
             shuffled=controls.shuffled,

@@ -6,14 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from fwh_mi.backends.state import evaluating
 from fwh_mi.data.design import Design
 from fwh_mi.errors import require
 from fwh_mi.estimators.readings import Readings
-from fwh_mi.geometry.edit import Change, orthogonalization, replacement, steering
+from fwh_mi.geometry.edit import Change, ablation, orthogonalization, replacement, steering
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.scores.bench import Bench, Effect, Pairs, Trial, has_target
+from fwh_mi.scores.batch import Effect, Held, Pairs, has_target
+from fwh_mi.scores.bench import Bench, Trial
 from fwh_mi.scores.predictions import Output, divergence
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0)
@@ -37,9 +39,9 @@ def patched(readings: Readings, name: str, subspace: Subspace) -> Trial:
     return Trial(name, lambda pairs: replacement(subspace, readings.raw(pairs.donor)))
 
 
-def replaced(readings: Readings, name: str) -> Trial:
+def replaced(held: Held, name: str) -> Trial:
     """Patching the whole vector."""
-    return Trial(name, lambda pairs: lambda x: readings.raw(pairs.donor).to(x))
+    return Trial(name, lambda pairs: lambda x: held.raw(pairs.donor).to(x))
 
 
 def steered(readings: Readings, name: str, subspace: Subspace, strength: float = 1) -> Trial:
@@ -141,6 +143,38 @@ def flips(
         for answer, rate in zip(bench.predictions.names, effect.flipped.mean(0), strict=True)
         if answer in bench.predictions.asked
     ]
+
+
+@torch.no_grad()
+def ablation_losses(
+    bench: Bench, readings: Readings, subspaces: Mapping[str, Subspace]
+) -> pd.DataFrame:
+    """The rise in the model's loss on each factor's prediction, when each subspace is ablated.
+
+    It is a share of the rise that always giving the average prediction would bring. The truth is
+    the world's or, for a language model, its own unedited prediction.
+    """
+    predict, factors = bench.predictions, readings.design.factors
+    pieces: dict[str, list[tuple[Tensor, ...]]] = {name: [] for name in subspaces}
+    with evaluating(bench.runner.backend):
+        for batch in bench.batches(readings, set(subspaces)):
+            rows, clean = batch.pairs.base, batch.unedited.marginals
+            edit = ablation(subspaces[batch.name])
+            edited = batch.rows.run(readings.site, rows, readings.raw(rows), edit).marginals
+            exact = [f.target[rows].double() for f in factors.values() if f.target is not None]
+            pieces[batch.name].append(
+                (torch.cat(exact, -1) if exact else clean.exp(), clean, edited)
+            )
+    shares = {}
+    for name, found in pieces.items():
+        truth, clean, edited = map(torch.cat, zip(*found, strict=True))
+        rise, most = (
+            torch.stack([part.sum() for part in predict.split(truth * (clean - other))])
+            for other in (edited, truth.mean((0, 1)).clamp(min=1e-30).log())
+        )
+        shares[name] = (rise / most).tolist()
+    frame = pd.DataFrame.from_dict(shares, orient="index", columns=predict.names)
+    return frame.rename_axis(index="ablated", columns="prediction")
 
 
 @torch.no_grad()

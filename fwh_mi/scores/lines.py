@@ -1,11 +1,17 @@
 """Texts that are edited in one place and scored in another, on answers of any length."""
 
+from collections.abc import Sequence
+from functools import cached_property, partial
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fwh_mi.backends.plain import at, changing, collect
+from fwh_mi.backends.protocol import Resume
 from fwh_mi.backends.runner import Runner
+from fwh_mi.backends.state import device_of
 from fwh_mi.geometry.site import Site
 
 MOST_LOGITS = 2**22
@@ -54,15 +60,47 @@ class Lines:
         self._window = starts[:, None] + torch.arange(width)
         self._edited = (self._window >= edited[text, :1]) & (self._window <= edited[text, 1:])
         self._end = ends[text] - starts  # Within the window.
-        self._resume = runner.prepare(self._tokens, self._window, depth)
+        self._depth = depth
         self._streams: dict[Site, Tensor] = {}
+
+    @cached_property
+    def _resume(self) -> Resume:
+        return self.runner.prepare(self._tokens, self._window, self._depth)
 
     def run(
         self, site: Site, texts: Int[Tensor, " n"], step: Float[Tensor, "n 1 width"]
     ) -> tuple[Float[Tensor, "n 1 d_model"], Float[Tensor, "n 1 option"]]:
         """With `step` added at every edited token: the last block's output at the end of each text,
         and each answer's log-probability, up to a constant for the text."""
-        final, lines, firsts = self._resumed(site, texts, step)
+        return self._scored(texts, *self._resumed(site, texts, step))
+
+    def traced(
+        self, sites: Sequence[Site], nudge: Float[Tensor, "text pos d_model"] | None = None
+    ) -> tuple[
+        tuple[Tensor, Tensor], list[Float[Tensor, "line pos d_model"]], Int[Tensor, " line"]
+    ]:
+        """From one plain pass, with `nudge` added at the first of `sites`, which go by depth.
+
+        Gives what `run` does for every text, the stream at each site, and each line's text.
+        """
+        backend, end = self.runner.backend, self.runner.end
+        tokens = self._tokens.to(device_of(backend))
+        text = torch.repeat_interleave(self._counts)
+        added = torch.zeros(()) if nudge is None else nudge[text]
+        start = changing(sites[0], lambda x: (x + added.to(x)).detach().requires_grad_())
+        found = collect(backend, partial(backend.forward, tokens), [*sites, end], [start])
+        texts, lines = torch.arange(len(self._counts)), torch.arange(len(tokens))
+        firsts = self._counts.cumsum(0) - self._counts
+        scored = self._scored(texts, at(found[end], self._window), lines, firsts)
+        return scored, [found[site] for site in sites], text
+
+    def _scored(
+        self,
+        texts: Int[Tensor, " n"],
+        final: Float[Tensor, "line window d_model"],
+        lines: Int[Tensor, " line"],
+        firsts: Int[Tensor, " n"],
+    ) -> tuple[Float[Tensor, "n 1 d_model"], Float[Tensor, "n 1 option"]]:
         ends, answers = self._end[lines[firsts]], self.answers[texts]
         at_end = final[firsts, ends][:, None]
         if not answers.numel():

@@ -1,25 +1,26 @@
 """Finding a factor by activation patching alone: its subspace, and where it is carried."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from fwh_mi.backends.runner import Runner
 from fwh_mi.backends.state import evaluating
 from fwh_mi.data.design import Design
-from fwh_mi.errors import require
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.estimators.sample import Sample
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.scores.bench import CHUNK_TOKENS, Bench, Pairs, draw_pairs, has_target, tokens_rerun
-from fwh_mi.scores.causal import patched
-from fwh_mi.scores.predictions import Predictions, Rows, divergence
+from fwh_mi.scores.batch import Pairs, require_target
+from fwh_mi.scores.bench import Bench, Trial
+from fwh_mi.scores.causal import patched, replaced
+from fwh_mi.scores.levers import fitting_batch, responses
 
-STEPS, RATE, MOST_PAIRS, READS_A_STEP = 80, 0.15, 512, 64
+STEPS, RATE, MOST_PAIRS, READS_A_STEP = 30, 0.05, 128, 64
 
 
 def patching(
@@ -28,20 +29,17 @@ def patching(
     """The subspace whose patch best moves the factor's prediction, and no other, to the donor's.
 
     The search runs over mixtures of the changes that donors really bring. A free search can
-    succeed through a direction that the model reads but never writes (Makelov et al. 2023).
+    succeed through a direction that the model reads but never writes (Makelov et al. 2023). It
+    starts from the mixture that is best to first order.
     """
-    design, name, size = readings.design, sample.name, max(8, READS_A_STEP // readings.x.shape[1])
-    _require_target(design, name)
-    longest = max(design.tokens.shape[1], tokens_rerun(design))
-    most = min(MOST_PAIRS, max(1, CHUNK_TOKENS // 2 // longest))  # One batch.
-    pairs = draw_pairs(design, name, False, most, readings.seed)
+    name, size = sample.name, max(8, READS_A_STEP // readings.x.shape[1])
     changes, generator = sample.within.spectrum.root(), torch.Generator().manual_seed(readings.seed)
-    mixture = torch.randn(len(changes), rank, generator=generator, dtype=torch.float64) * 0.1
-    optimiser = torch.optim.Adam([mixture.requires_grad_()], betas=(0.8, 0.95), eps=1e-12)
     with evaluating(runner.backend), torch.enable_grad():
-        (batch,) = Bench(runner, readings.site.depth, {name: pairs}).batches(readings, {name})
+        batch = fitting_batch(runner, readings, name, MOST_PAIRS, readings.seed)
+        mixture = responses(batch, readings).lever(rank, changes).clone().requires_grad_()
+        optimiser = torch.optim.Adam([mixture], betas=(0.8, 0.95), eps=1e-12)
         for step in range(STEPS):
-            chosen = torch.randperm(len(pairs.base), generator=generator)[:size]
+            chosen = torch.randperm(len(batch.pairs.base), generator=generator)[:size]
             trial = patched(readings, name, Subspace(changes @ mixture, readings.site))
             effect = batch.effect(readings, trial.change, chosen)
             loss = (effect.after + effect.spilled.nan_to_num()).mean()
@@ -51,7 +49,56 @@ def patching(
     return (changes @ mixture).detach()
 
 
-@torch.no_grad()
+class Some:
+    """What a site holds in some rows of a design."""
+
+    def __init__(
+        self, site: Site, rows: Int[Tensor, " n"], x: Float[Tensor, "n read width"]
+    ) -> None:
+        self.site, self._rows, self._x = site, rows, x
+
+    def raw(self, rows: Int[Tensor, " n"]) -> Float[Tensor, "n read width"]:
+        return self._x[torch.searchsorted(self._rows, rows.contiguous())]
+
+
+def read_some(
+    runner: Runner, design: Design, rows: Int[Tensor, " n"], sites: Sequence[Site]
+) -> list[Some]:
+    rows = rows.unique()
+    starts = None if design.starts is None else design.starts[rows]
+    found = runner.read(design.tokens[rows], design.positions[rows], list(sites), starts)
+    return [Some(site, rows, found[site]) for site in sites]
+
+
+def moved_to(design: Design, name: str, places: Int[Tensor, " row"]) -> Design:
+    """One factor of the design, read and edited at these tokens and scored at the end."""
+    factor = design.factors[name]
+    target = None if factor.target is None else factor.target[:, -1:]
+    return replace(
+        design,
+        factors={name: replace(factor, values=factor.values[:, -1:], target=target)},
+        marginals=design.marginals and partial(_own_marginal, design, name),
+        positions=places.clamp(min=0)[:, None],
+        starts=None,
+        ends=design.scored_at,
+        edited=None,
+    )
+
+
+def present(pairs: Pairs, places: Int[Tensor, " row"]) -> Pairs:
+    """Those whose rows both have a place, which -1 marks the lack of."""
+    return Pairs(*(rows[(places[pairs.base] >= 0) & (places[pairs.donor] >= 0)] for rows in pairs))
+
+
+def whole_patches(
+    runner: Runner, design: Design, name: str, pairs: Pairs, sites: Sequence[Site]
+) -> Iterator[tuple[Bench, Some, Trial]]:
+    """For each site, all that it takes to patch its whole vector in from the donor."""
+    bench = Bench(runner, min(site.depth for site in sites), {name: pairs}, design)
+    for held in read_some(runner, design, torch.cat(pairs), sites):
+        yield bench, held, replaced(held, name)
+
+
 def patching_map(
     runner: Runner, name: str, pairs: Pairs, span: int
 ) -> Float[Tensor, "layer position"]:
@@ -61,41 +108,19 @@ def patching_map(
     unequal length are aligned at their ends, and one too short for a column is left out of it.
     """
     design, sites = runner.design, [Site.after(n) for n in range(runner.backend.facts.layers + 1)]
-    _require_target(design, name)
-    ends, scores = design.scored_at, torch.full((len(sites), span), torch.nan)
-    runner, exact = Runner(runner.backend, design, sites), design.factors[name].target
-    with evaluating(runner.backend):
-        for column in range(span):
-            where = (ends + column + 1 - span)[:, None]
-            base, donor = (
-                rows[(where[pairs.base, 0] >= 0) & (where[pairs.donor, 0] >= 0)] for rows in pairs
-            )
-            if not len(base):
-                continue
-            moved = replace(
-                design, positions=where.clamp(min=0), starts=None, ends=ends, edited=None
-            )
-            predictions = Predictions(runner, moved)
-            rows = Rows(predictions, torch.cat([base, donor]), 0)
-            found = runner.read(design.tokens[rows.rows], where[rows.rows], sites)
-            (mine, theirs) = map(rows.local, (base, donor))
-            predict = partial(predictions.own, name)
-            clean = predict(rows.run(sites[-1], rows.rows, found[sites[-1]], lambda x: x))
-            target = (
-                clean[theirs]
-                if exact is None
-                else exact[donor, -1:].double().clamp(min=1e-30).log()
-            )
-            for layer, site in enumerate(sites):
-                edited = rows.run(site, base, found[site][mine], found[site][theirs].to)
-                after = divergence(target, predict(edited)).sum()
-                scores[layer, column] = 1 - after / divergence(target, clean[mine]).sum()
+    require_target(design, name)
+    runner = Runner(runner.backend, design, sites)
+    scores = torch.full((len(sites), span), torch.nan)
+    for column in range(span):
+        places = design.scored_at + column + 1 - span
+        if len((chosen := present(pairs, places)).base):
+            patches = whole_patches(runner, moved_to(design, name, places), name, chosen, sites)
+            swaps = [bench.run(held, [trial])[0].swap for bench, held, trial in patches]
+            scores[:, column] = torch.tensor(swaps)
     return scores
 
 
-def _require_target(design: Design, name: str) -> None:
-    require(
-        has_target(design, name),
-        f"no donor says what a patch of {name} should bring: that takes groups, or answers that "
-        "follow the texts",
-    )
+def _own_marginal(design: Design, name: str, logits: Tensor) -> Tensor:
+    assert design.marginals is not None
+    widths = {n: f.target.shape[-1] for n, f in design.factors.items() if f.target is not None}
+    return design.marginals(logits).split(list(widths.values()), -1)[list(widths).index(name)]

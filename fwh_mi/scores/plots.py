@@ -1,7 +1,7 @@
 """Drawing that notebooks and reports share. It never touches pyplot's global state."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import rc_context
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from fwh_mi.errors import shortened
+from fwh_mi.results import Traced
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -60,6 +61,43 @@ def heatmap(
             colour = "white" if value > 0.6 or (signed and value < -0.6) else "black"
             axes.text(j, i, text, ha="center", va="center", size=7, color=colour)
     return image
+
+
+def trace_figure(traces: Mapping[str, Traced]) -> Figure:
+    """A row of three heat maps for each factor."""
+    layers, words = np.max([np.shape(traced["written"]) for traced in traces.values()], 0)
+    figure, grid = panels(len(traces), 3, max(3, 1.4 + 0.3 * words), 1.7 + 0.18 * layers)
+    for row, (name, traced) in zip(grid, traces.items(), strict=True):
+        _trace_row(figure, row, traced)
+        row[0].set_ylabel(f"{label(name)}: layer")
+    return figure
+
+
+def _trace_row(figure: Figure, row_of_axes: np.ndarray, traced: Traced) -> None:
+    layers, words = ["embed", *range(len(traced["written"]) - 1)], traced["words"]
+    titles = {
+        "written": "Written\n(step over the stream's length)",
+        "alignment": "Lined up\n(cosine of write and readout)",
+        "estimate": "Effect of patching\n(colour estimated; numbers real)",
+    }
+    for axes, (key, title) in zip(row_of_axes, titles.items(), strict=True):
+        cells = np.array(dict(traced)[key], float)
+        top = max(np.nanmax(cells), 1e-3) if key == "written" else 1
+        colours = (
+            {"cmap": "Greens", "vmin": 0} if key == "written" else {"cmap": "RdBu", "vmin": -1}
+        )
+        image = axes.imshow(cells, vmax=top, aspect="auto", origin="lower", **colours)
+        figure.colorbar(image, ax=axes, pad=0.02).ax.tick_params(labelsize=7)
+        axes.set_xticks(
+            range(len(words)), [label(w, 18) for w in words], size=8, rotation=45, ha="right"
+        )
+        axes.set_yticks(range(len(layers)), layers, size=8)
+        axes.set_title(title, size=9)
+        axes.set_facecolor("#e4e4e4")
+    for (row, column), value in np.ndenumerate(np.array(traced["patched"], float)):
+        if not np.isnan(value):
+            colour = "white" if abs(traced["estimate"][row][column]) > 0.6 else "black"
+            axes.text(column, row, f"{value:z.2f}", ha="center", va="center", size=7, color=colour)
 
 
 def render(figure: Figure, kind: str = "png", dpi: int = 160) -> bytes:

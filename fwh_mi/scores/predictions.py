@@ -116,4 +116,11 @@ def divergence(
     p: Float[Tensor, "n read outcome"], q: Float[Tensor, "n read outcome"]
 ) -> Float[Tensor, " n"]:
     """KL(p || q) from log-probabilities, averaged over the positions read."""
-    return torch.linalg.vecdot(p.exp(), p - q).mean(1).cpu().double()
+    return inner(p.exp(), p - q)
+
+
+def inner(
+    a: Float[Tensor, "n read outcome"], b: Float[Tensor, "n read outcome"]
+) -> Float[Tensor, " n"]:
+    """Averaged over the positions read. A matrix product needs no temporary of their size."""
+    return (a.flatten(1)[:, None] @ b.flatten(1)[..., None]).flatten().cpu().double() / a.shape[1]

@@ -64,6 +64,17 @@ def probe_inside(readings: Readings, name: str, subspace: Subspace) -> Affine:
     return kept.then(readings.fit[name].pooled.after(kept).probe())
 
 
+def leaks(readings: Readings, subspaces: Mapping[str, Subspace]) -> Float[Tensor, "varied moved"]:
+    """How much each subspace moves when another factor alone varies, against when its own does."""
+    moved = torch.tensor(
+        [
+            [readings.test[name].within.inside(s.basis).xx.trace() for s in subspaces.values()]
+            for name in subspaces
+        ]
+    )
+    return moved / moved.diagonal()
+
+
 def variance_held(readings: Readings, name: str, subspace: Subspace) -> float:
     """The subspace's share of what changes, on held-out sets, when this factor alone does."""
     within = readings.test[name].within

@@ -85,6 +85,44 @@ class Curves(Plotted):
         return figure
 
 
+class Writers(Table):
+    def shown(self) -> pd.DataFrame:
+        """The largest few of each factor's; `frame` has them all."""
+        return self.frame[["share", "swap"]].groupby(level="factor", sort=False).head(6)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Matches(Table):
+    needed: Table
+    spans: dict[str, Subspace]
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\n{self.needed}"
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + self.needed._repr_html_()
+
+
+class Levers(dict[str, Subspace]):
+    """Each factor's lever. It shows itself as its `table`, so that it is never seen alone."""
+
+    def __init__(self, found: Mapping[str, Subspace], frame: pd.DataFrame) -> None:
+        super().__init__(found)
+        title = "Held-out shift in log-odds from patching each"
+        if flagged := list(frame.index[frame["overshoots"]]):
+            title += (
+                f". The lever overshoots on {', '.join(flagged)}: it beats the whole vector by "
+                "pushing where the model reads but does not write"
+            )
+        self.table = Table(title, frame)
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+    def _repr_html_(self) -> str:
+        return self.table._repr_html_()
+
+
 class Passed(dict[str, bool]):
     """Whether each factor's subspace passed. As a condition, true only if all of them did."""
 
@@ -134,6 +172,8 @@ class Audit(Table):
             form = "{:.0f}° [{:.0f}, {:.0f}]" if key == "angle" else "{:z.2f} [{:z.2f}, {:z.2f}]"
             cells = self.frame[[key, f"{key}_low", f"{key}_high"]].to_numpy()
             shown[key] = ["n/a" if pd.isna(cell[0]) else form.format(*cell) for cell in cells]
+        to_readout = ["n/a" if pd.isna(a) else f"{a:.0f}°" for a in self.frame["readout_angle"]]
+        shown.insert(4, "readout_angle", to_readout)
         given = shown.index.get_level_values("subspace") == "given"
         # A repair that is no better repeats the row above, as does each row without evidence.
         repeats = (shown == shown.shift()).all(axis=1) | (self.frame["outcome"] == "no evidence")

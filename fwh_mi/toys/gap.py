@@ -1,9 +1,10 @@
 """How much of what can be learned a model has learned."""
 
+import math
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.special import entr
 
@@ -19,6 +20,8 @@ class Gap(NamedTuple):
 
     total: float
     per_factor: list[float]
+    spread: float = math.nan
+    """The effective number of dimensions in what the head reads: its spectrum's perplexity."""
 
 
 class GapMeter:
@@ -62,4 +65,10 @@ class GapMeter:
         losses = torch.stack([part.sum() for part in terms.split(self.codes.alphabets)])
         excess = (float(losses.sum()) if self.factored else joint_loss) - self.bayes_loss
         per_factor = 1 - (losses - self.entropies) / self.learnable
-        return Gap(1 - excess / (self.chance_loss - self.bayes_loss), per_factor.tolist())
+        total = 1 - excess / (self.chance_loss - self.bayes_loss)
+        return Gap(total, per_factor.tolist(), _spread(states.cpu()))
+
+
+def _spread(states: Float[Tensor, "n d_model"]) -> float:
+    variances = torch.linalg.eigvalsh(states.T.cov().double().nan_to_num()).clamp(min=0)
+    return float(entr(variances / variances.sum()).sum().exp())

@@ -29,6 +29,9 @@ MUON_RATE, ADAM_RATE = 1e-2, 2e-3  # A faster unembedding spreads the stream ove
 # A joint table's row is seen rarely, so it must move far when it is. A factored one's is not.
 EMBEDDING_RATE = {"joint": 1e-2, "factored": 1e-3}
 MUON_DECAY = 0.3  # Clears out the random start, which about halves the steps needed.
+# A head with fewer outputs than the stream has dimensions is blind to the rest, so no loss clears
+# the random start out of them. Decay on the head makes the factors grow until they drown it.
+HEAD_DECAY = 0.004
 WARM_UP = 10
 ANNEAL_BELOW = 0.2  # Rates fall with the root of the worst factor's open gap, once under this.
 AVERAGE_OVER = 0.1  # The model is a running average over about this share of the steps so far.
@@ -62,6 +65,9 @@ class Trainer:
             eps=1e-10,  # The learnable gap is small, and so are its gradients.
             fused=True,
         )
+        seen = self.live.cfg.d_vocab_out - (len(world.factors) if head == "factored" else 1)
+        default = HEAD_DECAY * max(0, 1 - seen / settings.d_model)
+        self.head_decay = default if settings.head_decay is None else settings.head_decay
         self.meter = self.meter_on(VALIDATION, VALIDATION_TOKENS)
         self.step, self.seconds = 0, 0.0
         self.curve: list[Step] = []
@@ -81,6 +87,7 @@ class Trainer:
         anneal = min(1, max(0, 1 - min(self.gap.per_factor)) / ANNEAL_BELOW) ** 0.5
         scale = anneal * (120 / settings.d_model) ** 0.5
         weights, averages = list(self.live.parameters()), list(self.model.parameters())
+        decayed = [self.live.unembed.W_U, self.live.ln_final.w] if self.head_decay else []
         for batch in islice(self._batches(), settings.steps - self.step):
             backpropagate(self.live, self.world.codes, batch, self.scratch)
             rate = scale * min(1, (self.step + 1) / WARM_UP)
@@ -89,6 +96,8 @@ class Trainer:
                 group["lr"] = rate * group["peak"]
             self.adam.step()
             with torch.no_grad():
+                for weight in decayed:
+                    weight.mul_(1 - self.head_decay * max(0.5, anneal))
                 for average, weight in zip(averages, weights, strict=True):
                     average.lerp_(weight, 1 / (1 + AVERAGE_OVER * self.step))
             for weight in weights:
@@ -102,6 +111,7 @@ class Trainer:
             "Muon rate": MUON_RATE,
             "Muon decay": MUON_DECAY,
             "Adam rate": ADAM_RATE,
+            "head decay": round(self.head_decay, 6),
             "embedding rate": self.adam.param_groups[0]["peak"],
             "initial scales": initial_scales(self.world, self.settings),
             "precision": str(self.dtype).removeprefix("torch."),
@@ -158,5 +168,7 @@ class Trainer:
             raise DivergedError(
                 f"the loss is not finite at step {self.step}; try another --init-scale or --seed"
             )
-        self.curve.append({"step": self.step, "gap": gap.total, "per_factor": gap.per_factor})
+        self.curve.append(
+            Step(step=self.step, gap=gap.total, per_factor=gap.per_factor, spread=gap.spread)
+        )
         return gap

@@ -1,5 +1,6 @@
-"""Training a toy until every factor has converged."""
+"""Training a toy until every factor has converged, and its geometry has settled."""
 
+import math
 import time
 import warnings
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from fwh_mi import storage
 from fwh_mi.backends.devices import pick_device
 from fwh_mi.errors import require, require_type
+from fwh_mi.results import Step
 from fwh_mi.settings import Training, validated
 from fwh_mi.storage import CHECKPOINT, MODEL
 from fwh_mi.toys.gap import Gap
@@ -22,6 +24,7 @@ from fwh_mi.worlds.world import World
 # Gap closed in total and for the worst factor. Stopping asks for a little more, on validation
 # data, so that the test data agree.
 CONVERGED, STOP = (0.99, 0.95), (0.993, 0.98)
+SETTLED, SETTLING_ROUNDS = 1.05, 4  # Within 5%, over 200 steps.
 TEST_TOKENS = 16_384
 SECONDS_BETWEEN_CHECKPOINTS = 5
 
@@ -69,6 +72,16 @@ def _meets(gap: Gap, levels: tuple[float, float]) -> bool:
     return gap.total >= levels[0] and min(gap.per_factor) >= levels[1]
 
 
+def settled(curve: list[Step]) -> bool:
+    """Whether the stream's effective dimension has stopped moving. It needs no factor's labels."""
+    recent = [step.get("spread", math.nan) for step in curve[-1 - SETTLING_ROUNDS :]]
+    return len(recent) > SETTLING_ROUNDS and all(max(recent) <= SETTLED * each for each in recent)
+
+
+def finished(trainer: Trainer) -> bool:
+    return _meets(trainer.gap, STOP) and settled(trainer.curve)
+
+
 def _fit(trainer: Trainer, checkpoint: Path | None) -> Trainer:
     if checkpoint and checkpoint.exists():
         trainer.restore(checkpoint)
@@ -82,7 +95,7 @@ def _fit(trainer: Trainer, checkpoint: Path | None) -> Trainer:
     shown = console.is_terminal or (console.is_jupyter and find_spec("ipywidgets"))
     with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
         task = bar.add_task("", total=1)
-        while trainer.step < trainer.settings.steps and not _meets(trainer.gap, STOP):
+        while trainer.step < trainer.settings.steps and not finished(trainer):
             trainer.advance()
             gap = trainer.gap
             text = f"{gap.total:.1%}, worst factor {min(gap.per_factor):.1%}, step {trainer.step:,}"
