@@ -12,11 +12,14 @@ from benchmarks import (
     causalgym,
     chat,
     commands,
+    discovery,
     generation,
     language,
     llama_cpp,
+    post,
     sizes,
     toys,
+    tracing,
 )
 
 JOBS = {
@@ -35,6 +38,9 @@ JOBS = {
     "true-passes": audit.true_passes,
     "pairs-needed": audit.pairs_needed,
     "generation": generation.steering,
+    "post-causes": post.causes,
+    "discovery": discovery.methods,
+    "trace": tracing.against_patching,
     "chat": chat.steering,
     "llama-cpp": llama_cpp.layers,
 }

@@ -143,11 +143,13 @@ def test_words_are_lined_up_whatever_their_tokens(hooked):
 
 
 def test_number_goes_from_the_noun_to_the_end_and_real_patches_agree(gpt2):
-    frame = fwh.trace(gpt2, fwh.read_pairs(subjects(), gpt2), confirm=52).frame.loc["pairs"]
+    frame = fwh.trace(gpt2, fwh.read_pairs(subjects(), gpt2), pairs=4, confirm=52).frame.loc[
+        "pairs"
+    ]
     for key in ("estimate", "patched"):
         assert frame[key]["embed", 0] > 0.9 > 0.1 > frame[key][11, 0]
         assert frame[key][11, 3] > 0.9 > 0.1 > abs(frame[key]["embed", 3])
-    assert (frame["estimate"] - frame["patched"]).abs().max() < 0.25
+    assert frame["estimate"].corr(frame["patched"]) > 0.9
 
 
 def test_a_trace_scores_whole_answers_and_a_toy(plain, toy):

@@ -114,8 +114,10 @@ def test_planted_entanglement_is_called_entangled(toy, toy_study):
     analysis = Analysis(site=site)
     a, b, _ = (s.basis.float() for s in fwh.Study(model, toy_study.design, 0).encode().values())
     shear = torch.eye(len(a)) + 2 * a @ b.T
+    seen = {}
     hooks = [
-        (site, lambda x, hook: x @ shear),
+        ("blocks.0.hook_resid_mid", lambda x, hook: seen.update(mid=x)),
+        ("blocks.0.hook_mlp_out", lambda x, hook: (seen["mid"] + x) @ shear - seen["mid"]),
         ("blocks.1.hook_resid_pre", lambda x, hook: x @ shear.inverse()),
     ]
     assert study_toy(toy, Analysis(), thorough=False).results["answers"] == dict.fromkeys(

@@ -90,6 +90,13 @@ def test_the_truth_notebook_finds_a_direction_that_negation_reverses(execute):
     assert names["transfer"]["cosine"].item() < -0.5
 
 
+def test_the_tracing_notebook_follows_number_to_the_last_word(execute):
+    names = execute(notebook("tracing_subject_verb_number"))
+    estimate = names["trace"]["estimate"]["number"]
+    assert estimate["embed"].idxmax() == 0 < estimate[9].idxmax() == 3
+    assert names["writers"]["share"].sum() == pytest.approx(1, abs=1e-4)
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run_and_leave_no_hook(execute, page):
     model = execute(blocks(page, "python"))["model"]

@@ -34,7 +34,7 @@ def _grid(seeds: int, **values: object) -> Grid:
 
 BUILT_IN = {
     "factors": [
-        _grid(3, factors=[1, 2, 3, 4, 6, 8], head="joint"),
+        _grid(3, factors=[1, 2, 3, 4, 5, 6, 7, 8], head="joint"),
         _grid(3, factors=[8, 12, 16], head="factored"),
         _grid(1, factors=[24, 32], head="factored"),
     ],

@@ -63,7 +63,7 @@ def _noisy(noise: float, steps: int = 2000) -> Where:
 
 FIVE = {"sweep": "init", "factors": 5, "init_scale": None, "head_decay": None}
 SIXTEEN, GPT2 = _at(16, "factored"), {"sweep": "gpt2"}
-UP_TO_16 = {"sweep": "factors", "factors": [2, 3, 4, 6, 8, 12, 16]}
+UP_TO_16 = {"sweep": "factors", "factors": [*range(2, 17)]}
 EIGHT_WIDE = {"sweep": "width", "factors": 8}
 SAMPLED, EXACT = ({"sweep": "joint", "targets": targets} for targets in ("sampled", "exact"))
 

@@ -19,7 +19,7 @@ from fwh_mi.scores import causal
 from fwh_mi.scores.batch import Batch, Held, Pairs, require_target
 from fwh_mi.scores.bench import CHUNK_TOKENS, Bench, draw_pairs, tokens_rerun
 
-STEPS, STEP_PAIRS, RATE = 6, 32, 0.3  # The rate is a step's length, and falls to a sixth of this.
+STEPS, STEP_PAIRS, RATE = 6, 32, 0.6  # The rate is a step's length, and falls to a sixth of this.
 OVERSHOOT = 1.1  # Times the effect of patching the whole vector.
 
 

@@ -18,7 +18,7 @@ from fwh_mi.scores.lines import Lines
 from fwh_mi.scores.patching import moved_to, present, whole_patches
 from fwh_mi.scores.predictions import Predictions, inner
 
-BLENDS = (1 / 8, 3 / 8)  # With those of the other row, four even steps along the way.
+BLENDS = (1 / 12, 3 / 12, 5 / 12)  # With those of the other row, six even steps along the way.
 PASS_TOKENS = 512  # A graph holds every layer's activations, so passes are kept short.
 
 
@@ -27,7 +27,7 @@ class Sweep:
 
     Each row serves as base, with the other as donor. The gradient is averaged over `blends`: shares
     of the way from the row's embeddings to its donor's. At the two ends alone it is near zero in
-    early layers, where a sure model does not respond to a small change (Hanna et al. 2024).
+    early layers, where a sure model does not respond to a small change.
     """
 
     def __init__(
