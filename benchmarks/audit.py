@@ -46,14 +46,14 @@ def true_passes() -> Rows:
     yield ["real factors", "count", "passes", "other verdicts"]
     seeds = range(FIRST_SEED, FIRST_SEED + 50)
     yield ["planted, 48 pairs", *_outcomes(planted(48, seed) for seed in seeds)]
-    for factors in (3, 5, 8):
+    for factors in (3, 5, 12):
         world = fwh.World.standard(factors)
         runs = (fwh.train(world, seed=seed, device="cpu") for seed in seeds[:2])
         studies = (fwh.Study(r.model, world.vary_one(seed=r.settings.seed)) for r in runs)
         yield [f"toys of {factors} factors", *_outcomes(studies)]
     for name, layer in MODELS.items():
         model = fwh.load_model(name, "cpu")
-        studies = (fwh.Study(model, fwh.grammar(model, s), layer, seed=s) for s in seeds[:3])
+        studies = (fwh.Study(model, fwh.grammar(model, s), layer, seed=s) for s in seeds[:2])
         yield [f"the grammar in {name}", *_outcomes(studies)]
 
 

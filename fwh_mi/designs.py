@@ -21,12 +21,20 @@ from fwh_mi.data.utterances import Edited, Read, require_places, utterance
 
 
 def grammar(model: Model, seed: int = 0) -> Design:
-    """Number, tense, negation and voice, fully crossed and read at a shared last token."""
+    """A design of 96 sentences in every combination of number, tense, negation and voice.
+
+    `model` may be a tokenizer. `seed` draws the words, and the third that is held out.
+
+        >>> Study(model, grammar(model), layer=9)
+    """
     return built_in.crossed(reader_of(model), seed)
 
 
 def post_style_grammar(model: Model, seed: int = 0) -> Design:
-    """The same words in the post's style, where a pair changes more than its axis."""
+    """A design of the same words as `grammar`, in pairs that differ in more than their factor.
+
+    That is how the post has them, as in "She chased" against "She didn't chase".
+    """
     return built_in.post_style(reader_of(model), seed)
 
 

@@ -88,7 +88,11 @@ class Fitting:
         seed: int = 0,
         layers: Iterable[int] | None = None,
     ) -> Iterator[Self]:
-        """A study of every layer, or of each of `layers`, from one pass through the model."""
+        """A study of every layer, or of each of `layers`, in order, from one pass through the
+        model.
+
+            >>> [study.r2() for study in Study.by_layer(model, design)]
+        """
         backend = backend_of(model)
         require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
         chosen = range(backend.facts.layers) if layers is None else sorted(set(layers))
@@ -122,7 +126,10 @@ class Fitting:
 
     @current
     def evidence(self) -> dict[str, Evidence]:
-        """A permutation test of whether each factor's labels are there: `.p` and `.found`."""
+        """For each factor, a permutation test of whether its labels are in the activations at all.
+
+        Each result has `p`, and `found`, which is true if p is 0.01 or less.
+        """
         return {name: self.readings.evidence(name) for name in self.factors}
 
     @current
@@ -135,10 +142,12 @@ class Fitting:
     ) -> dict[str, Subspace]:
         """Where the model writes each factor, or each of `factors`.
 
-        The estimator is vary_one, vary_one_wide, mean_difference, patching, sign_free or your own
+        `estimator` is vary_one, vary_one_wide, mean_difference, patching, sign_free, or your own
         function of a `Sample` and a rank. The default is mean_difference for texts, and vary_one in
-        a world. `rank` defaults to the factor's own.
-        Labels of which there is no evidence bring a warning.
+        a world. `rank` defaults to the factor's own: 1 for pairs, and k - 1 for k values. Labels of
+        which there is no evidence bring a warning.
+
+            >>> tense = study.encode()["tense"]
         """
         known = linear.ENCODE | {"patching": partial(patching.patching, self.runner, self.readings)}
         found = {
@@ -159,10 +168,11 @@ class Fitting:
         *,
         factors: Iterable[str] | None = None,
     ) -> dict[str, Subspace]:
-        """Where a probe reads each factor: by ridge, ols or your own function, as for `encode`.
+        """Where a linear probe reads each factor, or each of `factors`.
 
-        pattern is ridge made into a writer. `penalty` is in units of the activations' mean
-        variance; by default it is cross-validated.
+        `estimator` is ridge, ols, pattern (ridge made into a writer) or your own function, and
+        `rank` is as for `encode`. `penalty` is ridge's, in units of the activations' mean variance;
+        by default it is cross-validated.
         """
         require(
             penalty is None or (estimator == "ridge" and penalty >= 0),
@@ -193,7 +203,12 @@ class Fitting:
 
     @current
     def activations(self, factor: str, held_out: bool = False) -> tuple[Tensor, Tensor]:
-        """Activations [n, width] and the factor's values [n, value], to fit your own probe."""
+        """Activations [n, width] and `factor`'s values [n, value], to fit a probe of your own.
+
+        They are of the fitting rows or, with `held_out`, of the others.
+
+            >>> x, y = study.activations("tense")
+        """
         sample = (self.readings.test if held_out else self.readings.fit)[
             self.design.names([factor])[0]
         ]
@@ -208,13 +223,13 @@ class Fitting:
 
     @current
     def dims(self, share: float = 0.95) -> int:
-        """The fewest principal components that hold `share` of the variance."""
+        """The fewest principal components that hold `share` of the activations' variance."""
         require(0 < share < 1, "share must lie between 0 and 1")
         return moments.dims(self.variances, share)
 
     @current
     def r2(self) -> dict[str, float]:
-        """Held-out R² of the cross-validated ridge probe on the whole stream."""
+        """Each factor's held-out R², for a cross-validated ridge probe on the whole stream."""
         return {n: test.pooled.r2(self.readings.probe(n)) for n, test in self.readings.test.items()}
 
     def __repr__(self) -> str:

@@ -23,14 +23,24 @@ RIDGE_PATH = (1e-6, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 
 class Study(Circuits):
-    """Where `model` writes and reads each factor of `design`.
+    """Where `model` writes and reads each factor of `design`, at one site.
 
-    `model` is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. The site is
-    `blocks.{layer}.hook_resid_post`, by default of the last block, or any `site` but `hook_embed`
-    and `resid_mid`. Subspaces are fitted on one part of the design and scored on the other.
-    Methods that take `subspaces` accept `{factor: Subspace, vectors or fitted scikit-learn probe}`,
-    and default to `encode()`. Interventions use at most `pairs` held-out pairs a factor.
+    `model` is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. `design`
+    comes from `grammar`, `read_pairs`, `read_examples` or `world.vary_one()`. The site is the
+    output of block `layer`, by default the last, or any `site` but `hook_embed` and `resid_mid`.
+    Interventions use at most `pairs` held-out pairs a factor. `seed` fixes all sampling.
     `activations` saves the forward pass if the site has been read already.
+
+    Find subspaces with `encode` (where the model writes), `decode` (where a probe reads) and
+    `readout` (where the model reads). They are fitted on one part of the design. Score them on the
+    other part with `audit`, `swap`, `steering`, `overlap` and the rest. Wherever a method takes
+    `subspaces`, give `{factor: Subspace, vectors or fitted scikit-learn probe}`; the default is
+    `encode()`. Tables show themselves in Jupyter, and have `to_frame()`; matrices and curves also
+    have `plot()`.
+
+    To patch a subspace is to give one input (the base) the coordinates there of another (the
+    donor), which differs in one factor. Swap is how far that moves the base's prediction to the
+    donor's: 1 is all the way. Collateral is what it moves in the other factors' predictions.
 
     A study refuses to answer while the model's weights, parts or hooks differ from what it read.
 
@@ -40,13 +50,20 @@ class Study(Circuits):
 
     @current
     def overlap(self, subspaces: object = None) -> Matrix:
-        """Mean squared principal cosine between each two factors' subspaces."""
+        """A matrix of the overlap between each two of `subspaces`.
+
+        Overlap is the mean squared cosine of the principal angles: 0 if they are orthogonal, and 1
+        if one holds the other.
+        """
         found = self._given(subspaces)
         return _matrix("Overlap", overlap_matrix(list(found.values())), found, "factor", "factor")
 
     @current
     def cosines(self, subspaces: object = None) -> Matrix:
-        """Signed cosines between directions, each of which points from side a to side b."""
+        """A matrix of signed cosines between `subspaces`, which must each be one direction.
+
+        Each points from side a to side b, so -1 is one line with the labels reversed.
+        """
         found = self._given(subspaces)
         for name, subspace in found.items():
             require(
@@ -59,20 +76,28 @@ class Study(Circuits):
 
     @current
     def e1(self, subspaces: object = None) -> Table:
-        """The change in each factor's R² when the subspaces are forced orthogonal."""
+        """A table of the change in each factor's R² when `subspaces` are forced orthogonal.
+
+        R² is that of a probe refitted inside the subspace. The change is 0 if they were orthogonal
+        already, and negative if factors relied on directions that they share.
+        """
         change = probing.e1(self.readings, self._given(subspaces), self.seed)
         return Table("Change in R² under forced orthogonalization", pd.DataFrame({"e1": change}))
 
     @current
     def e4(self, subspaces: object = None, refit: bool = False) -> Matrix:
-        """The fall in each factor's R² when each subspace is ablated, with probes frozen or not."""
+        """A matrix of the fall in each factor's R² (columns) when each of `subspaces` is ablated.
+
+        The probes stay as they were, unless `refit`. A good probe cancels the other factors, so a
+        diagonal here does not show that the subspaces are apart; see `overlap` and `ablation`.
+        """
         found = self._given(subspaces)
         title = f"E4: fall in R² of the {'refitted' if refit else 'frozen'} probe"
         return _matrix(title, probing.e4(self.readings, found, refit), found, "ablated", "read")
 
     @current
     def ablation(self, subspaces: object = None) -> Matrix:
-        """E4 by behaviour: the model's own loss on each factor when each subspace is ablated.
+        """A matrix of the model's own loss on each factor (columns) when each subspace is ablated.
 
         1 means that all it knew of that factor's prediction is lost, and 0 that none is.
         """
@@ -82,7 +107,13 @@ class Study(Circuits):
 
     @current
     def swap(self, subspaces: object = None) -> Matrix:
-        """Swap on the diagonal; off it, the collateral on each other factor."""
+        """A matrix with a row for each of `subspaces`, patched from held-out donors.
+
+        The diagonal is swap: 1 if the patch brings the donor's prediction, and 0 if it does
+        nothing. The rest is collateral, on each other factor that has a prediction of its own.
+
+            >>> study.swap(study.decode()).plot()
+        """
         found = self._given(subspaces)
         effects = causal.swaps(self.bench, self.readings, list(found.items()))
         frame = causal.swap_matrix(self.bench, dict(zip(found, effects, strict=True)))
@@ -90,9 +121,15 @@ class Study(Circuits):
 
     @current
     def audit(self, subspaces: object = None) -> Audit:
-        """Whether each subspace is safe to steer with, beside its repair and its controls.
+        """A table of whether each of `subspaces` is safe to steer with, beside three controls.
 
-        Each verdict starts with pass, fail, confounded, unscored, unclear or no evidence.
+        The controls are its repair (itself times the activations' covariance), the encode subspace
+        and a random one. Each verdict starts with pass, fail, confounded, unscored, unclear or no
+        evidence. The result's `passed` is `{factor: bool}`, and `repaired` holds the better of each
+        subspace and its repair.
+
+            >>> audit = study.audit({"tense": LogisticRegression().fit(x, y)})
+            >>> audit.passed, audit.repaired["tense"]
         """
         given: dict[str, Subspace | None] = dict.fromkeys(self.factors)
         if isinstance(subspaces, Mapping) and subspaces:  # None asks for the encode subspace.
@@ -111,7 +148,10 @@ class Study(Circuits):
 
     @current
     def ridge_path(self, penalties: Sequence[float] = RIDGE_PATH) -> Curves:
-        """The ridge probe's R², overlap with the encode subspace, and swap, at each penalty."""
+        """Curves of the ridge probe's R², overlap with the encode subspace, and swap.
+
+        `penalties` are in units of the activations' mean variance.
+        """
         writes, readings = self.encode(), self.readings
         path = [(p, n, s) for p in penalties for n, s in self.decode(penalty=p).items()]
         swaps = causal.swaps(self.bench, readings, [(n, s) for _, n, s in path])
@@ -126,9 +166,10 @@ class Study(Circuits):
     def steering(
         self, subspaces: object = None, strengths: Sequence[float] = causal.STRENGTHS
     ) -> Curves:
-        """Effect and collateral of steering towards the donor's value.
+        """Curves of the effect and collateral of steering `subspaces` towards each donor's value.
 
-        Strength 1 is as long a step as the encode subspace's natural one. Effect 1 is all the way.
+        Of `strengths`, 1 is as long a step as the model's own change. Effect 1 is all the way to
+        the donor's prediction.
         """
         found = self._given(subspaces)
         writes = self.encode(factors=found)
@@ -137,7 +178,10 @@ class Study(Circuits):
 
     @current
     def flips(self, subspaces: object = None) -> Table:
-        """How often the preferred answer flips under each patch, a random step and a full patch."""
+        """A table of how often each factor's preferred answer flips when `subspaces` are patched.
+
+        Beside each is a random step of the same length, and a patch of the whole vector.
+        """
         require(
             self.bench.predictions.asked,
             "flips needs answers: answer_a and answer_b for pairs, or answer for examples",
@@ -175,7 +219,10 @@ class Study(Circuits):
 
     @current
     def patching_map(self, factor: str, span: int = 8, pairs: int = 24) -> Matrix:
-        """Swap when one whole vector is patched, by layer and by position from the end."""
+        """A matrix of `factor`'s swap when one whole vector is patched, by layer and position.
+
+        It covers the last `span` tokens, on up to `pairs` held-out pairs. `trace` is far quicker.
+        """
         drawn = draw_pairs(self.design, self.design.names([factor])[0], True, pairs, self.seed)
         span = max(1, min(span, int(self.design.scored_at[drawn.base].max())))
         scores = patching.patching_map(self.runner, factor, drawn, span)

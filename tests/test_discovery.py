@@ -95,8 +95,8 @@ def test_gpt2s_four_axes_are_found_with_the_labels_withheld(gpt2_study):
 def test_the_command_takes_texts_with_no_labels(small_folder, tmp_path, capsys):
     lines = [f"<b>{n}</b> {word}" for n in range(150) for word in ("up", "down")]
     (tmp_path / "texts.txt").write_text("\r\n".join(lines))
-    flags = f"--model {small_folder} --discover --texts {tmp_path}/texts.txt --layer 0 --out {tmp_path}/out"
-    assert gpt2_axes.main(flags.split()) == 0
+    flags = f"--model {small_folder} --discover --texts {tmp_path}/texts.txt --layer 0"
+    assert gpt2_axes.main([*flags.split(), "--out", str(tmp_path / "out")]) == 0
     ends = json.loads((tmp_path / "out" / "results.json").read_text())["discovery"]["ends"][0]
     assert {end[0].split()[-1] for end in ends} == {"up", "down"}
     assert "<b>" not in (tmp_path / "out" / "report.html").read_text()

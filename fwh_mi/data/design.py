@@ -104,6 +104,7 @@ class Design:
         return self.reader is not None
 
     def spell(self, tokens: Sequence[int]) -> str:
+        """Token ids as text."""
         return self.reader.tokenizer.decode(list(tokens)) if self.reader else str(list(tokens))
 
     @cached_property
@@ -136,6 +137,7 @@ class Design:
         return chosen
 
     def sets(self, name: str, held_out: bool) -> Int[Tensor, "set member"]:
+        """The fitting, or the held-out, sets of the factor `name`."""
         sets = self.factors[name].sets
         return sets[self.held_out[sets[:, 0]] == held_out]
 

@@ -13,14 +13,17 @@ from fwh_mi.geometry.subspace import Subspace, require_subspaces
 
 
 def principal_cosines(a: Subspace, b: Subspace) -> Float[Tensor, " k"]:
-    """Largest first."""
+    """The cosines of the principal angles between subspaces `a` and `b`, largest first."""
     require_subspaces(a, b)
     require(a.d_model == b.d_model, f"the subspaces have widths {a.d_model} and {b.d_model}")
     return torch.linalg.svdvals((a.basis.T @ b.basis).detach()).clamp(max=1)
 
 
 def overlap(a: Subspace, b: Subspace) -> float:
-    """Mean squared principal cosine: 0 if orthogonal, 1 if one subspace holds the other."""
+    """The mean squared principal cosine of `a` and `b`: 0 if orthogonal, 1 if one holds the other.
+
+    >>> overlap(study.encode()["tense"], study.decode()["tense"])
+    """
     return float(principal_cosines(a, b).square().mean())
 
 

@@ -91,6 +91,7 @@ class Site(str):
         return 3 if self.in_stream else 20 if self.kind.endswith("_out") else math.inf
 
     def width(self, d_model: int, d_head: int) -> int:
+        """How many numbers a token has here."""
         return d_model if self.head is None else d_head
 
     def take(self, activation: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos width"]:

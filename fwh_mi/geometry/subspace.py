@@ -89,10 +89,12 @@ class Subspace:
 
     @property
     def d_model(self) -> int:
+        """The width of the activations."""
         return self.basis.shape[0]
 
     @property
     def rank(self) -> int:
+        """Its number of dimensions."""
         return self.basis.shape[1]
 
     @property
@@ -148,6 +150,7 @@ class Subspace:
             )
 
     def save(self, path: str | Path) -> None:
+        """Write it to the safetensors file `path`, with its site, units and origin."""
         tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
         tensors |= {} if self.mean is None else {"mean": self.mean}
         tensors |= {} if self.fingerprint is None else {"fingerprint": self.fingerprint}
@@ -160,6 +163,7 @@ class Subspace:
 
     @classmethod
     def load(cls, path: str | Path) -> "Subspace":
+        """The subspace that `save` or a command wrote to `path`."""
         tensors, metadata = storage.read_tensors(Path(path), "subspace")
         with storage.reading(Path(path), "subspace"):
             site, bos = metadata.pop("site"), json.loads(metadata.pop("bos", "null"))

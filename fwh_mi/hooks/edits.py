@@ -59,7 +59,7 @@ def ablate(
 
 
 def keep(subspace: Subspace, *, positions: Positions = None) -> Hook:
-    """Erase everything but the subspace, to the mean."""
+    """A hook that sets everything but `subspace` to the mean, at `positions`."""
     require_subspaces(subspace)
     return EditHook(subspace.site, isolation(subspace), positions, [subspace]).pair()
 
@@ -86,7 +86,10 @@ def patch(subspace: Subspace, donor: Float[Tensor, "..."], *, positions: Positio
 
 
 def orthogonalize(subspaces: Subspaces, *, positions: Positions = None) -> Hook:
-    """Gram-Schmidt the subspaces, in order, and move each one's coordinates to its new frame."""
+    """A hook that makes `subspaces` orthogonal, at `positions`.
+
+    It applies Gram-Schmidt in their order, and moves each one's coordinates to its new frame.
+    """
     members = _listed(subspaces)
     require(members, "orthogonalize needs at least one subspace")
     return EditHook(members[0].site, orthogonalization(members), positions, members).pair()

@@ -35,6 +35,8 @@ class Record:
 
 @dataclass(frozen=True, repr=False)
 class Run:
+    """A trained toy: its `model`, `world` and `settings`, and the `training` record."""
+
     model: Model
     """A HookedTransformer or, for the recurrent toy, a HookedLSTM."""
     world: World
@@ -50,6 +52,7 @@ class Run:
         return placed(build_model(self.world, self.settings), self.model.cfg.device)
 
     def save(self, folder: str | Path) -> None:
+        """Write the run to `folder`, for `load_run`. A folder that holds another run is refused."""
         claim(Path(folder), self.world, self.settings)
         weights, record = dict(self.model.named_parameters()), asdict(self.training)
         storage.write_tensors(Path(folder, MODEL), "model", weights, {"training": record})
@@ -61,7 +64,7 @@ class Run:
 
 
 def load_run(folder: str | Path, device: str = "auto") -> Run:
-    """A run that `train` or the toy command saved."""
+    """The `Run` that `train` or the toy command saved in `folder`, with its model on `device`."""
     config = storage.read_json(Path(folder, CONFIG), "run")
     require("training" in config, f"{folder} holds a study, but no toy model")
     with storage.reading(Path(folder, CONFIG), "run"):

@@ -41,9 +41,14 @@ def train(
     device: str = "auto",
     **changes: object,
 ) -> Run:
-    """Train a toy on `world`. Keywords such as `d_model=64` set `Training`'s fields.
+    """Train a toy on `world` until it has converged and settled, and return the `Run`.
 
-    With `out` the run is saved there, and the same call resumes it or, once finished, loads it.
+    Keywords set the fields of `settings`: arch, head, targets, d_model, n_layers, context,
+    init_scale, head_decay, steps (a budget), batch and seed. With `out` the run is saved there, and
+    the same call resumes it or, once finished, loads it. `device` is auto, cpu, cuda or mps. It
+    warns if the budget runs out first.
+
+        >>> run = train(World.standard(5), d_model=64, out="runs/five")
     """
     require_type(world, World, "a World")
     known = vars(settings or Training())

@@ -61,6 +61,7 @@ class GHMM:
         return levels
 
     def spec(self) -> dict[str, object]:
+        """The factor as plain data, as a world file holds it."""
         operators, start = self.operators.tolist(), self.start.tolist()
         return {"name": self.name, "operators": operators, "start": start}
 

@@ -34,7 +34,13 @@ def kronecker(parts: Sequence[Float[Tensor, "*shape _width"]]) -> Float[Tensor, 
 
 
 class World:
-    """Independent factors that each emit one sub-token a step. `seed` picks the scrambling."""
+    """A process of independent `factors`, each of which emits one sub-token a step.
+
+    A model sees one scrambled id for all of a step's sub-tokens. `seed` picks the scrambling.
+
+        >>> world = World([mess3(), bloch_walk()])
+        >>> world.tokens(world.sample(batch=4))
+    """
 
     kind = "independent"
 
@@ -53,13 +59,17 @@ class World:
     def standard(
         factors: int, x: float = 0.15, a: float = 0.6, alpha: float = 1.0, beta: float = 3.0
     ) -> "World":
-        """mess3 factors, then `min(2, factors // 2)` Bloch walks."""
+        """The usual world of that many `factors`: up to two Bloch walks, and the rest mess3.
+
+        `x` and `a` are as for `mess3`, and `alpha` and `beta` as for `bloch_walk`.
+        """
         by_alphabet = {3: mess3(x, a), 4: bloch_walk(alpha, beta)}
         return World([by_alphabet[size] for size in WorldSettings(factors).alphabets()])
 
     def sample(
         self, batch: int, length: int = 8, generator: torch.Generator | None = None
     ) -> Int[Tensor, "batch pos factor"]:
+        """`batch` sequences of `length` steps, as sub-tokens. By default the seed is 0."""
         blank = torch.full((batch, length, len(self.factors)), -1)
         return self._walk(blank, generator or torch.Generator().manual_seed(0)).subtokens
 
@@ -75,6 +85,7 @@ class World:
         return self._walk(self._checked(subtokens)).beliefs
 
     def forecast(self, subtokens: Int[Tensor, "batch pos factor"]) -> Forecast:
+        """The exact distribution of each next token, in parts, and of each factor's sub-token."""
         marginals = [table[:, :, 0] for table in self._walk(self._checked(subtokens)).tables]
         return Forecast(marginals, marginals)
 
@@ -90,6 +101,7 @@ class World:
         return subtokens
 
     def log_prob(self, subtokens: Int[Tensor, "batch pos factor"]) -> Float[Tensor, " batch"]:
+        """Each sequence's log-probability."""
         parts, outcomes = self.forecast(subtokens).parts, self.outcomes(subtokens)
         chances = [part.gather(-1, outcomes[..., [n]]) for n, part in enumerate(parts)]
         return torch.cat(chances, -1).log().sum((1, 2))
@@ -137,6 +149,7 @@ class World:
         )
 
     def spec(self) -> dict[str, object]:
+        """The world as plain data, as a run stores it."""
         factors = [factor.spec() for factor in self.factors]
         return {"kind": self.kind, "seed": self.seed, "factors": factors}
 
