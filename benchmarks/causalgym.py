@@ -56,7 +56,7 @@ def causalgym(file: str, *with_das: str) -> Rows:
     yield [
         "task",
         *(f"{m}: odds, selectivity" for m in METHODS),
-        "seconds: DAS, closed form, lever",
+        "CPU seconds: DAS, closed form, lever",
     ]
     for name in [*with_das, *(name for name in tasks if name not in with_das)]:
         yield [name, *task_row(model, tasks[name], name in with_das)]
@@ -134,9 +134,9 @@ def scores(
 
     @contextmanager
     def timing(method: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = time.process_time()
         yield
-        seconds[method] += time.perf_counter() - start
+        seconds[method] += time.process_time() - start
 
     with timing("closed form"):
         sweep = Sweep(runner, NAME, fitting, regions[fitting], blends=[0])

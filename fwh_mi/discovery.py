@@ -100,14 +100,18 @@ def discover_unlabelled(study: Study) -> Discovery:
     )
 
 
+def require_enough(readings: int) -> None:
+    require(
+        readings >= LEAST_ROWS,
+        f"there are {readings} different readings; discovery needs {LEAST_ROWS}",
+    )
+
+
 def _discovered(
     runner: Runner, seed: int, join_products: bool | None, x: Tensor | None = None
 ) -> Discovery:
     design, facts, (site,) = runner.design, runner.backend.facts, runner.sites
-    require(
-        design.positions.numel() >= LEAST_ROWS,
-        f"there are {design.positions.numel()} different readings; discovery needs {LEAST_ROWS}",
-    )
+    require_enough(design.positions.numel())
     x = runner.read_all()[site] if x is None else x
     join = not facts.reads_text if join_products is None else join_products
     centre = facts.ignores_mean and site.centrable

@@ -1,7 +1,7 @@
 """From a design to a steering vector that is ready to use."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -59,7 +59,7 @@ def tune(
     *,
     towards: str | None = None,
     layers: Iterable[int] | None = None,
-    strengths: Sequence[float] | None = None,
+    strengths: Iterable[float] | None = None,
     neutral: Neutral = None,
     budget: float = BUDGET,
     seed: int = 0,
@@ -88,6 +88,7 @@ def tune(
     wanted = sides[1] if towards is None else str(towards).casefold()
     require(wanted in sides, f"towards is {towards!r}; give {' or '.join(sides)}")
     require_range("budget", budget, 1e-6, 100)
+    strengths = None if strengths is None else list(map(float, strengths))
     for strength in strengths or ():
         require_range("a strength", strength, 1e-6, 10**6)
     texts, count = neutral_texts(neutral), backend_of(model).facts.layers

@@ -118,6 +118,16 @@ def holds(path: Path, kind: str) -> bool:
     return False
 
 
+def require_replaceable(path: Path, kind: str, ours: bool | None = None) -> None:
+    """Refuse to write over a file of another kind, such as a model's weights."""
+    require(
+        not path.is_file()
+        or not path.stat().st_size
+        or (holds(path, kind) if ours is None else ours),
+        f"{path} is not a {kind} file, so it is kept; choose another name",
+    )
+
+
 def write_tensors(
     path: Path, kind: str, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, object]
 ) -> None:

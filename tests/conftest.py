@@ -1,5 +1,9 @@
 import json
+import os
 from pathlib import Path
+
+# Two workers of one thread each. On small models that is far quicker than two threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import hypothesis
 import pytest
@@ -9,7 +13,7 @@ from jaxtyping import install_import_hook
 # Every call's annotations, shapes included, are checked as the tests run.
 install_import_hook("fwh_mi", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
 
-import fwh_mi as fwh  # noqa: E402
+import fwh_mi as fwh
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None)
 hypothesis.settings.load_profile("seeded")

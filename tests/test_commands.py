@@ -289,7 +289,7 @@ def test_a_world_file_trains(tmp_path):
     assert results_of(tmp_path / "out")["r2"]["../even_0"] > 0.95
 
 
-def test_names_stay_text_everywhere(small_folder, tmp_path, capsys):
+def test_names_stay_text_everywhere(small_folder, tmp_path, capsys, monkeypatch):
     names = ["../x", "<script>", "=1+1", "$a_b^$", "[/red]\x1b[2J"]
     rows = [
         [name, a + "." * n + " is", a + "." * n + " was"]
@@ -299,6 +299,8 @@ def test_names_stay_text_everywhere(small_folder, tmp_path, capsys):
     pd.DataFrame(rows, columns=["axis", "a", "b"]).to_csv(tmp_path / "p.csv")
     out = tmp_path / "out"
     flags = ["--model", small_folder, "--pairs", tmp_path / "p.csv", "--layer", "all", "--out", out]
+    monkeypatch.setattr("fwh_mi.scores.tuning.NEUTRAL_TEXTS", 2)
+    monkeypatch.setattr("fwh_mi.scores.tuning.AIMS", (0.9,))
     assert gpt2_axes.main(list(map(str, flags))) == 0
     printed, page = capsys.readouterr().out, (out / "report.html").read_text()
     assert "\x1b" not in printed

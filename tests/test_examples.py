@@ -18,7 +18,7 @@ from fwh_mi import gpt2_axes
 from fwh_mi.data.lexicon import NOUNS
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.hooks import activations, applied, edit, steer
-from fwh_mi.scores.causal import steered
+from fwh_mi.scores.causal import steered, swaps
 
 DAYS, SIZES = ["Friday", "Monday", "Sunday", "Tuesday"], ["big", "small"]
 SITE = fwh.Site("blocks.1.hook_resid_post")
@@ -294,6 +294,7 @@ def test_transfer_gives_the_sign_and_a_frozen_probe_that_reads_backwards(tokeniz
         ({"span": "Easter"}, "day", "days.csv, row 5: the span 'Easter' is not in the text"),
         ({"text": "big and big", "span": "big"}, "day", "days.csv, row 5: .* occurs 2 times"),
         ({"day": "Easter"}, "day", "days.csv, row 5: 'day' is 'Easter' in only 1 row"),
+        ({"answer": "is"}, "day", "days.csv, row 5: unlike others, the answer 'is'"),
         ({"day": ""}, "day", "days.csv, row 5: the cell in 'day' is empty"),
         ({"count": "1,5"}, "count", "days.csv, row 5: 'count' is '1,5' among numbers"),
         ({}, "day,weekend", "'day' is wholly or partly determined by 'weekend'"),
@@ -302,7 +303,7 @@ def test_transfer_gives_the_sign_and_a_frozen_probe_that_reads_backwards(tokeniz
 )
 def test_bad_examples_get_one_line(tokenizer, tmp_path, cells, factors, message):
     frame = diary(False, count=60).assign(span=lambda f: f["day"], count=list(map(str, range(60))))
-    frame["weekend"] = frame["day"] == "Sunday"
+    frame["answer"], frame["weekend"] = " is", frame["day"] == "Sunday"
     frame.loc[3, list(cells)] = list(cells.values())
     frame.to_csv(tmp_path / "days.csv", index=False)
     with pytest.raises(fwh.InputError, match=message):
@@ -329,3 +330,97 @@ def test_the_command_studies_examples_of_every_kind(small_folder, tmp_path):
     day = fwh.Subspace.load(tmp_path / "out" / "subspaces" / "day.safetensors")
     assert (day.rank, list(day.levels)) == (3, DAYS)
     assert "Observational" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_responses_that_recur_stay_on_one_side_unless_they_are_a_short_menu(chat):
+    def design(responses, prompts):
+        rows = [(f"Say {n % prompts}", f"It is {n % responses}", n % 2) for n in range(96)]
+        frame = pd.DataFrame(rows, columns=["prompt", "response", "label"])
+        return fwh.read_examples(frame, chat, "label")
+
+    apart = design(12, 96)
+    read = apart.tokens.gather(1, apart.positions)[:, 0]
+    assert not set(read[apart.held_out].tolist()) & set(read[~apart.held_out].tolist())
+    assert design(2, 96).notes[0] == "The responses recur, so held-out rows have new prompts only."
+    assert design(96, 1).notes[0] == "The prompts recur, so held-out rows have new responses only."
+
+
+def test_a_span_is_a_whole_word_of_what_the_user_wrote_and_no_mean_holds_the_sink(chat, tokenizer):
+    for word in ("he", "user"):  # One is inside "the", and the other is in the template.
+        frame = moods().assign(
+            prompt=lambda f, w=word: f["prompt"] + f" Ask {w} now", span_a=word, span_b=word
+        )
+        design = fwh.read_pairs(frame.assign(rejected=lambda f: f["rejected"] + " the end"), chat)
+        assert design.tokens.gather(1, design.positions).unique().tolist() == tokenizer.encode(
+            f" {word}"
+        )
+    bare = copy.copy(tokenizer)
+    bare.bos_token = None
+    frame = agreement().assign(
+        span_a=lambda f: "The " + f["span_a"], span_b=lambda f: "The " + f["span_b"]
+    )
+    assert fwh.read_pairs(frame, bare, read="mean").starts.unique().tolist() == [1]
+
+
+def test_one_odd_row_does_not_change_what_a_preference_file_measures(chat):
+    rows = [[f"\n\nHuman: {p}\n\nAssistant: {r}" for r in both] for p, *both in moods().to_numpy()]
+    frame = pd.DataFrame(
+        [*rows, [rows[0][0], "\n\nHuman: Well?\n\nAssistant:"]], columns=["rejected", "chosen"]
+    )
+    with pytest.raises(fwh.InputError, match="row 19: the other pairs are two responses"):
+        fwh.read_pairs(frame, chat)
+    assert fwh.read_pairs(frame, chat, skip_bad_rows=True).factors["pairs"].prompted
+
+
+def test_a_factor_with_the_same_answers_is_not_collateral(plain):
+    frame = agreement(answer_a=" is", answer_b=" are", axis="one")[
+        ["a", "b", "answer_a", "answer_b", "axis"]
+    ]
+    other = frame.assign(axis="two", a=frame["a"] + " too", b=frame["b"] + " too")
+    for answer, measured in ((" are", False), (" was", True)):
+        study = fwh.Study(plain, fwh.read_pairs([frame, other.assign(answer_b=answer)], plain), 1)
+        (effect,) = swaps(study.bench, study.readings, [("one", study.encode("vary_one")["one"])])
+        assert np.isfinite(effect.collateral) == measured
+
+
+def test_many_values_that_share_an_answer_do_not_weight_it(plain, tokenizer):
+    rows = [
+        (f"The {name} is {age}, and so", age, " old" if age > 8 else " young", name)
+        for name in NAMES[:9]
+        for age in range(10)
+    ]
+    design = fwh.read_examples(
+        pd.DataFrame(rows, columns=["text", "age", "answer", "group"]), plain, "age"
+    )
+    study = fwh.Study(plain, design, 1)
+    batch = next(study.bench.batches(study.readings, {"age"}))
+    row = batch.pairs.base[0]
+    logits = plain(design.tokens[row, None, : design.scored_at[row] + 1]).logits[0, -1].detach()
+    expected = logits[tokenizer.encode(" young old")].softmax(0)[1]
+    assert float(batch.clean[0, 0, -1].exp()) == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_a_many_valued_label_that_is_only_the_last_token_is_confounded(plain):
+    rows = [(f"The {name} left{mark}", mark, name) for name in NAMES for mark in ".!?"]
+    design = fwh.read_examples(pd.DataFrame(rows, columns=["text", "mood", "group"]), plain, "mood")
+    assert fwh.Study(plain, design, 0, pairs=4).audit()["outcome"].iloc[0] == "confounded"
+
+
+def test_transfer_matches_sides_by_name(plain):
+    frame = agreement()[["a", "b"]].set_axis(["singular", "plural"], axis=1)
+    pairs = fwh.read_pairs(frame + " is", plain, columns={"a": "singular", "b": "plural"})
+    long = (frame + " is").melt(var_name="number", value_name="text")
+    studies = [
+        fwh.Study(
+            plain,
+            d,
+            1,
+            activations=(d.factors[n].values.float() - 0.5) * sign * FRAME[0] + FRAME[1],
+        )
+        for d, n, sign in (
+            (pairs, "pairs", 1),
+            (fwh.read_examples(long, plain, "number"), "number", -1),
+        )
+    ]
+    found = studies[0].transfer(studies[1]).frame.iloc[0]
+    assert found[["cosine", "auc"]].tolist() == pytest.approx([1, 1])

@@ -1,6 +1,7 @@
 """Tuning against passes through the live model, and exported files read without this package."""
 
 import json
+from functools import partial
 
 import gguf
 import pandas as pd
@@ -139,3 +140,14 @@ def test_every_layer_of_the_command_recommends_and_exports(chat_folder, tmp_path
     saved = sorted(path.name for path in tmp_path.glob("steering/*"))
     assert saved == ["mood.gguf", "mood.safetensors"] * tuned["best"]["works"]
     assert "Text under steering of mood" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+def test_a_vector_replaces_a_vector_and_never_a_model(tmp_path, name):
+    for by in (1, 2):
+        fwh.export(LINE, tmp_path / name, by)
+    (tmp_path / name).write_bytes(b"weights")
+    for write in (partial(fwh.export, LINE), LINE.save):
+        with pytest.raises(fwh.InputError, match="so it is kept"):
+            write(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == b"weights"

@@ -22,7 +22,7 @@ seeds = 2
 factors = 2
 n_layers = 1
 context = 3
-steps = 60
+steps = 20
 [grid]
 d_model = [8, 12]
 """

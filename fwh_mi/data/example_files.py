@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fwh_mi import storage
 from fwh_mi.data.columns import Columns, key, named_roles, places_of
-from fwh_mi.data.groups import MIN_GROUPS, joined
+from fwh_mi.data.groups import MIN_GROUPS, grouped
 from fwh_mi.data.tables import NESTED, Log, Sheet, folded, read_sheets
 from fwh_mi.data.utterances import Utterance, utterance
 from fwh_mi.errors import require
@@ -71,10 +71,11 @@ def load_examples(
 
     sheets = [sheet for source in sources for sheet in read_sheets(source, is_header)]
     rows = [row for sheet in sheets for row in _examples(sheet, named, names, log)]
+    rows = _well_spaced(rows, log)
     rows.sort(key=lambda row: (*row[:3], row.group or ""))
     for row in rows:
         require(bool(row.answer) == bool(rows[0].answer), f"{row.source}: some rows have no answer")
-    groups = joined([[row.said.key()] for row in rows], [row.group for row in rows], seed)
+    groups = grouped([[row.said] for row in rows], [row.group for row in rows], seed, log)
     require(
         len(set(groups)) >= MIN_GROUPS,
         f"{sheets[0].source}: there are {len(set(groups))} groups and a study needs {MIN_GROUPS} "
@@ -114,6 +115,26 @@ def _examples(sheet: Sheet, named: Mapping[str, str], names: list[str], log: Log
             values = tuple(unicodedata.normalize("NFC", row[role].strip()) for role in labels)
             found.append(Example(said, values, row.get("answer", ""), row.get("group"), source))
     return found
+
+
+def _well_spaced(rows: list[Example], log: Log) -> list[Example]:
+    """An answer with no leading space is scored as the rest of its text's last word."""
+    spaced, kept, glued = any(row.answer.startswith(" ") for row in rows), [], 0
+    for row in rows:
+        with log.row(row.source):
+            joins = row.said.text[-1:].isalnum() and row.answer[:1].isalnum()
+            require(
+                not (joins and spaced),
+                f"unlike others, the answer {row.answer!r} starts with no space",
+            )
+            glued += joins
+            kept.append(row)
+    if glued:
+        log.remarks.append(
+            f"{glued} answers have no leading space, so they are scored as the rest of the last "
+            "word."
+        )
+    return kept
 
 
 def _column(name: str, rows: list[Example], place: int, categorical: bool) -> Column:

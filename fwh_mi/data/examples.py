@@ -106,10 +106,15 @@ def _factor(
         and torch.linalg.matrix_rank(differences.T @ differences, rtol=1e-9) == rank,
         f"{where}: some values of {name!r} are in too few groups to be both fitted and held out",
     )
+    answers = _answers(examples, layout, codes, rest, sets)
+    if rows[0].answer and answers is None:
+        note += (
+            " It is not scored on the answers: they do not follow it, or it has too many values."
+        )
     factor = Factor(
         values[name][:, None],
         pairs,
-        answers=_answers(examples, layout, codes, rest, sets),
+        answers=answers,
         sides=(levels[0], levels[1]) if levels and len(levels) == 2 else None,
         levels=levels,
         cells=cells,
@@ -177,9 +182,8 @@ def _answers(
         ]
         for row in range(len(codes))
     ]
-    if any(None in row for row in options) or 2 * sum(len(set(row)) > 1 for row in options) <= len(
-        options
-    ):
+    differing = sum(len(set(row)) > 1 for row in options)
+    if any(None in row for row in options) or differing <= len(options) / 10:
         return None
     spelt = layout.following([(row, str(one)) for row, each in enumerate(options) for one in each])
     for place, tokens in enumerate(spelt):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fwh_mi.data.design import TO_THE_END, Design, Factor, Reader, Tokenizer
-from fwh_mi.data.utterances import Edited, Prompt, Read, Utterance, locate
+from fwh_mi.data.utterances import Edited, Prompt, Read, Utterance
 from fwh_mi.errors import InputError, require, require_memory
 
 PLACES = {
@@ -114,8 +114,11 @@ class Layout:
         said, string = self.texts[row].said, self.strings[row]
         with self.blaming(row):
             require(said.span, "there is no span to read or edit; add a span column")
-            offset = len(string) - len(said.text) if said.span in said.text else 0
-            start, stop = (offset + end for end in locate(said.span, string[offset:]))
+            part, start = said.find_span()
+            prompt = len(string) - len(said.text)
+            offset = prompt if part is said.text else string.rfind(part, 0, prompt)
+            require(offset >= 0, "the chat template rewrites the message that holds the span")
+            start, stop = offset + start, offset + start + len(said.span)
             tokens = self.reader.tokenizer(
                 string, add_special_tokens=False, return_offsets_mapping=True
             )
@@ -131,7 +134,9 @@ class Layout:
         """The first and last token read. `rivals` are the rows that this one is compared with."""
         text, last = self.texts[row], len(self.ids[row]) - 1
         if text.read == "mean":  # Without the first token, whose activation would be the mean.
-            return self.span(row) if text.said.span else (min(max(1, self.bodies[row]), last), last)
+            whole = self.bodies[row] if text.said.text else 0, last
+            first, last = self.span(row) if text.said.span else whole
+            return min(max(1, first), last), last
         if text.read == "span":
             last = self.span(row)[1]
         if text.read == "difference":
@@ -187,7 +192,13 @@ def answer_table(options: Sequence[Sequence[Sequence[int]]]) -> Int[Tensor, "row
 
 
 def _place(text: Text) -> str:
-    over = " the span" if text.said.span else " the response" if text.said.prompt else " the text"
+    over = (
+        " the span"
+        if text.said.span
+        else " the response"
+        if text.said.prompt and text.said.text
+        else " the text"
+    )
     return PLACES[text.read] + over * (text.read == "mean")
 
 

@@ -1,15 +1,16 @@
 """From checked pairs to a design whose split cannot leak."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fwh_mi import storage
 from fwh_mi.data.columns import Columns
-from fwh_mi.data.groups import MIN_GROUPS, joined
+from fwh_mi.data.groups import MIN_GROUPS, grouped
 from fwh_mi.data.pair_files import Pair, load_pairs
 from fwh_mi.data.tables import Log, folded
-from fwh_mi.data.utterances import Edited, Read
+from fwh_mi.data.utterances import Edited, Read, answer_one_prompt
 from fwh_mi.errors import require
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ def split_pairs(
     pairs = _consistent(pairs, log)
     axes: dict[str, list[tuple[int, Pair]]] = {}
     spelling: dict[str, str] = {}
-    keys = [[side.key() for side in pair.said] for pair in pairs]
-    for group, pair in zip(joined(keys, [pair.group for pair in pairs], seed), pairs, strict=True):
+    numbers = grouped([pair.said for pair in pairs], [pair.group for pair in pairs], seed, log)
+    for group, pair in zip(numbers, pairs, strict=True):
         name = spelling.setdefault(folded(pair.axis), pair.axis)
         axes.setdefault(name, []).append((group, pair))
     require(0 < len(axes) <= MAX_AXES, f"there are {len(axes)} axes; a study takes 1 to {MAX_AXES}")
@@ -106,7 +107,9 @@ def _consistent(pairs: list[Pair], log: Log) -> list[Pair]:
     """Those that agree with the rest of their axis."""
     answered = {folded(pair.axis) for pair in pairs if pair.answers}
     unspaced = {folded(p.axis) for p in pairs if not all(t.endswith(SPACES) for t in p.texts)}
-    kept = []
+    chats, kept = Counter[str](), []
+    for pair in pairs:
+        chats[folded(pair.axis)] += 1 if answer_one_prompt(*pair.said) else -1
     for pair in pairs:
         with log.row(pair.source):
             axis = folded(pair.axis)
@@ -114,6 +117,11 @@ def _consistent(pairs: list[Pair], log: Log) -> list[Pair]:
             require(
                 axis not in unspaced or not any(text.endswith(SPACES) for text in pair.texts),
                 "a text ends in a space, which would be the token read; remove it",
+            )
+            require(
+                chats[axis] <= 0 or answer_one_prompt(*pair.said),
+                "the other pairs are two responses to one prompt; here a response is empty or the "
+                "prompts differ",
             )
             kept.append(pair)
     return kept

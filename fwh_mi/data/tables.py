@@ -28,7 +28,7 @@ class Log:
     """What was left out of some files: columns, and with `skipping` the rows that are at fault."""
 
     def __init__(self, skipping: bool = False) -> None:
-        self.skipping, self.skipped, self.unused = skipping, list[str](), list[str]()
+        self.skipping, self.skipped, self.remarks = skipping, list[str](), list[str]()
 
     @contextmanager
     def row(self, source: str) -> Iterator[None]:
@@ -43,11 +43,11 @@ class Log:
     def columns(self, sheet: "Sheet", used: Iterable[int]) -> None:
         left = set(range(len(sheet.header))) - set(used)
         if names := [repr(sheet.header[n]) for n in sorted(left) if sheet.header[n].strip()]:
-            self.unused.append(f"Columns not used in {sheet.source}: {', '.join(names)}.")
+            self.remarks.append(f"Columns not used in {sheet.source}: {', '.join(names)}.")
 
     def notes(self) -> list[str]:
         skipped = f"Skipped {len(self.skipped):,} bad row(s). {'; '.join(self.skipped)}."
-        return [skipped] * bool(self.skipped) + self.unused
+        return [skipped] * bool(self.skipped) + self.remarks
 
 
 def folded(text: str) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from fwh_mi.data.design import Design, Factor, Reader
 from fwh_mi.data.layout import Layout, Text, answer_table
-from fwh_mi.data.utterances import Edited
+from fwh_mi.data.utterances import Edited, answer_one_prompt
 from fwh_mi.errors import require
 
 Options = tuple[tuple[int, ...], ...]  # The tokens of each answer.
@@ -56,8 +56,7 @@ def text_design(
 
 
 def _share_prompts(texts: Sequence[Text], axis: Axis) -> bool:
-    said = [(texts[a].said, texts[b].said) for a, b in axis.pairs]
-    return all(a.prompt and a.prompt == b.prompt and a.text and b.text for a, b in said)
+    return all(answer_one_prompt(texts[a].said, texts[b].said) for a, b in axis.pairs)
 
 
 def _answers(layout: Layout, axis: Axis) -> dict[int, Options]:

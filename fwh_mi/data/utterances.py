@@ -19,9 +19,28 @@ class Utterance(NamedTuple):
     prompt: Prompt = ()
     span: str = ""
 
-    def key(self) -> str:
-        """What makes two inputs the same for a split: in a chat, the prompt."""
-        return "\n".join(content for _, content in self.prompt) or self.text
+    @property
+    def asked(self) -> str:
+        return "\n".join(content for _, content in self.prompt)
+
+    def find_span(self) -> tuple[str, int]:
+        """The text or message that holds the span, and where in it the span starts.
+
+        Whole words come before parts of words, and then the response before the prompt.
+        """
+        span = re.escape(self.span)
+        for pattern in (rf"(?<!\w)(?={span}(?!\w))", f"(?={span})"):
+            for parts in ([self.text], [content.strip() for _, content in self.prompt]):
+                if found := [
+                    (p, match.start()) for p in parts for match in re.finditer(pattern, p)
+                ]:
+                    require(
+                        len(found) == 1,
+                        f"the span {self.span!r} occurs {len(found)} times in the text; add the "
+                        "words before it",
+                    )
+                    return found[0]
+        raise InputError(f"the span {self.span!r} is not in the text")
 
     def default_read(self) -> Read:
         return "span" if self.span else "mean" if self.prompt and self.text else "last"
@@ -37,21 +56,12 @@ def utterance(cell: str, prompt: str = "", span: str = "", transcript: bool = Fa
         require(asked, "the messages hold a response and no prompt")
     found = Utterance(cell.strip() if asked else cell, asked, span.strip())
     if found.span:
-        locate(found.span, found.text if found.span in found.text else found.key())
+        found.find_span()
     return found
 
 
-def locate(span: str, text: str) -> tuple[int, int]:
-    """The characters of the one place where `span` is. Whole words come before parts of words."""
-    for pattern in (rf"(?<!\w)(?={re.escape(span)}(?!\w))", f"(?={re.escape(span)})"):
-        if starts := [match.start() for match in re.finditer(pattern, text)]:
-            require(
-                len(starts) == 1,
-                f"the span {span!r} occurs {len(starts)} times in the text; add the words before "
-                "it",
-            )
-            return starts[0], starts[0] + len(span)
-    raise InputError(f"the span {span!r} is not in the text")
+def answer_one_prompt(a: Utterance, b: Utterance) -> bool:
+    return bool(a.prompt and a.prompt == b.prompt and a.text and b.text)
 
 
 def require_places(read: str | None, edit: str | None) -> None:

@@ -20,6 +20,16 @@ def interval(samples: Float[Tensor, " n"]) -> tuple[float, float]:
     return low, high
 
 
+def mean_interval(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> tuple[float, float]:
+    """Student's 95%, over groups. Resampling a handful of groups would give too narrow a one."""
+    from scipy.stats import t
+
+    sums = torch.bincount(groups.unique(return_inverse=True)[1], values - values.mean())
+    error = sums.norm() / len(values) * (len(sums) / (len(sums) - 1)) ** 0.5
+    reach = float(t.ppf(0.975, len(sums) - 1) * error)
+    return float(values.mean()) - reach, float(values.mean()) + reach
+
+
 def ratio_samples(
     top: Float[Tensor, " n"], bottom: Float[Tensor, " n"], groups: Int[Tensor, " n"], seed: int
 ) -> Float[Tensor, " resample"]:

@@ -159,6 +159,7 @@ class Subspace:
             "levels": self.levels,
         }
         known = {key: value for key, value in described.items() if value is not None}
+        storage.require_replaceable(Path(path), "subspace")
         storage.write_tensors(Path(path), "subspace", tensors, known | {"site": self.site})
 
     @classmethod

@@ -1,6 +1,7 @@
 """A steering vector as a file that other programs read."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -46,9 +47,11 @@ def export(steering: Subspace | Hook, path: str | Path, by: object = None) -> No
     origin = hook.subspaces[0].origin if hook.subspaces else Origin()
     model = origin.calibrated_on or origin.model or "unknown"
     if path.suffix.lower() == ".gguf":
+        storage.require_replaceable(path, "steering", _is_control_vector(path))
         storage.write_bytes(path, _control_vector(vector, layer, model))
         return
     require(path.suffix.lower() == ".safetensors", f"{path} must end in .gguf or .safetensors")
+    storage.require_replaceable(path, "steering")
     scale = vector.norm()
     tensors = {"vector": vector, "direction": vector / scale, "scale": scale}
     described = {
@@ -58,6 +61,13 @@ def export(steering: Subspace | Hook, path: str | Path, by: object = None) -> No
         "factor": origin.factor or "",
     }
     storage.write_tensors(path, "steering", tensors | {"layer": torch.tensor(layer)}, described)
+
+
+def _is_control_vector(path: Path) -> bool:
+    """A GGUF file names its architecture first."""
+    with suppress(OSError), path.open("rb") as file:
+        return b"controlvector" in file.read(128)
+    return False
 
 
 def _control_vector(vector: Float[Tensor, " d_model"], layer: int, model: str) -> bytes:

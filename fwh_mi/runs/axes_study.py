@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from fwh_mi.backends.prefixes import distinct
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.data.design import Design
 from fwh_mi.data.neutral import PASSAGES
 from fwh_mi.designs import grammar, post_style_grammar
-from fwh_mi.discovery import Discovery, discover, discover_unlabelled
+from fwh_mi.discovery import Discovery, discover, discover_unlabelled, require_enough
 from fwh_mi.estimators import resampling
 from fwh_mi.estimators.linear import refitter
 from fwh_mi.geometry.angles import off_diagonal, overlap, overlap_matrix, paired_overlap
@@ -52,6 +53,11 @@ def study_axes(
     """
     layer = backend_of(model).facts.layers * 3 // 4 if layer is None else layer
     built_in, design = design is None, design or grammar(model, seed)
+    # These two may refuse the design, so they come before the long work.
+    traceable = [name for name in design.factors if has_target(design, name)] or None
+    traces = trace(model, design, traceable, seed=seed).results if "trace" in extras else {}
+    if "discover" in extras:
+        require_enough(len(distinct(design.tokens, design.positions)))
     depths, saved, known = [], {}, None
     for n, at in enumerate(Study.by_layer(model, design, seed=seed) if every_layer else ()):
         with at.unchanged():
@@ -77,7 +83,6 @@ def study_axes(
             for label, found in (("encode", writes), ("ridge", tried["ridge"]))
         }
         read = study.readouts_of(writes)
-        traceable = [name for name in design.factors if has_target(design, name)] or None
         results = AxesResults(
             **_geometry(study, writes),
             model=str(study.readings.origin.model),
@@ -101,7 +106,7 @@ def study_axes(
             angles={"ridge": measure.records(study.angles({n: tried["ridge"][n] for n in read}))}
             if read
             else {},
-            traces=trace(model, design, traceable, seed=seed).results if "trace" in extras else {},
+            traces=traces,
             tuning=_tuning(study, saved, neutral) if every_layer else {},
             verdict="",
         )
@@ -152,6 +157,13 @@ def verdict(results: AxesResults) -> str:
             if axes := [name for name in found if rows[name, role]["outcome"] == outcome]:
                 sentences.append(f"{subject} {wording} the steering audit on {', '.join(axes)}.")
     sentences += [f"For {name}: {advice(tuned)}" for name, tuned in results["tuning"].items()]
+    if results["by_layer"] and (
+        untuned := [name for name in found if name not in results["tuning"]]
+    ):
+        sentences.append(
+            f"No steering was tuned for {', '.join(untuned)}: that takes two values, and four "
+            "held-out groups."
+        )
     lines = [n for n in map(names.index, found) if not math.isnan(cosines[n][n])]
     if len(lines) > 1:
         i, j = max(combinations(lines, 2), key=lambda p: abs(cosines[p[0]][p[1]]))

@@ -40,7 +40,7 @@ BUILT_IN = {
     ],
     "width": [
         _grid(1, d_model=[64, 128, 256, 512], factors=8, head="factored"),
-        _grid(1, factors=[2, 4, 5], d_model=[120, 480]),
+        _grid(1, factors=[2, 5], d_model=[120, 480]),
     ],
     "joint": [_grid(1, targets=["exact", "sampled"], factors=8, steps=2500)],
     "init": [

@@ -73,7 +73,7 @@ CLAIMS = [
         _near("dims, 2 factors", "dims", _at(2), 5),
         _near("dims, 4 factors", "dims", _at(4), 10),
         *(Check(f"dims, {n} factors, width 480 less 120", "dims", _wide(480, n), -n / 2, n / 2,
-                ("dims", _wide(120, n))) for n in (2, 4))]),
+                ("dims", _wide(120, n))) for n in (2, 5))]),
     Claim("Post 2", "Five beliefs are linearly recoverable, at R² near 1", [
         Check("worst R²", "worst_r2", FIVE, low=0.95)]),
     Claim("Post 3", "Max cosine of decode subspaces climbs to 0.8 at 16 factors", [

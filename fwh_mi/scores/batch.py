@@ -103,6 +103,7 @@ class Batch:
         self.factor = factor = predictions.design.factors[name]
         self.unedited, donor = (Output(*(part[rows.local(r)] for part in clean)) for r in pairs)
         self.clean = predictions.own(name, self.unedited)
+        self._others = [other for other in predictions.names if predictions.is_other(name, other)]
         change = (factor.values[pairs.donor] - factor.values[pairs.base]).double()
         if factor.target is not None:
             target = factor.target[pairs.donor].double().clamp(min=1e-30).log()
@@ -148,13 +149,16 @@ class Batch:
         made = predictions.own(self.name, output) - self.clean[chosen]
         moved = torch.full((len(base), len(names)), torch.nan).double()
         flipped, others = moved.clone(), []
-        both = map(predictions.split, (self.unedited.marginals[chosen], output.marginals))
-        for n, (name, old, new) in enumerate(zip(names, *both, strict=True)):
+        logs = self.unedited.marginals[chosen], output.marginals
+        parts = map(predictions.split, (*logs, predictions.copies(base)))
+        for n, (name, old, new, copies) in enumerate(zip(names, *parts, strict=True)):
             # A choice between responses is made at its own prompt, where no other is asked.
             if not (self.factor.prompted or predictions.design.factors[name].prompted):
                 moved[:, n] = divergence(old, new)
-                flipped[:, n] = (old.argmax(-1) != new.argmax(-1)).double().mean(1)
-                others += [n] * (name != self.name)
+                flipped[:, n] = (
+                    ((old + copies).argmax(-1) != (new + copies).argmax(-1)).double().mean(1)
+                )
+                others += [n] * (name in self._others)
         return Effect(
             base,
             self._before[chosen],

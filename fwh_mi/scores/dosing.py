@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fwh_mi.backends.runner import Runner
 from fwh_mi.data.design import TO_THE_END, Design
 from fwh_mi.data.layout import answer_table
+from fwh_mi.errors import require
 from fwh_mi.geometry.site import Site
 from fwh_mi.scores.lines import Lines
 
@@ -47,12 +48,16 @@ def questions(design: Design, name: str, pairs: Int[Tensor, "n 2"], side: int) -
             spelt = [[token for token in option if token >= 0] for option in options]
             found.append(Question(n, texts[1 - side], spelt, signs))
             continue
+        require(
+            min(map(len, texts)) > 1,
+            f"{name!r} has texts of one token, which the model never predicts; add answers to "
+            "tune it",
+        )
         cut = max(1, len(os.path.commonprefix([text[:-1] for text in texts])))  # noqa: RUF071
         # Each text is its own question, as the first tokens may differ in a model without BOS.
         found += [
             Question(n, text[:cut], [text[cut:]], [sign])
             for text, sign in zip(texts, signs, strict=True)
-            if text[cut:]
         ]
     return found
 

@@ -59,7 +59,32 @@ class Predictions:
             return Output(final, torch.zeros(*final.shape[:2], 0).double())
         if scores is None:
             scores = answer_logits(self.runner, final, self.options(rows)[..., 0])
-        return Output(final, torch.cat([s.log_softmax(-1) for s in self.split(scores)], -1))
+        shared = self.split(scores - self.copies(rows))
+        return Output(final, torch.cat([part.log_softmax(-1) for part in shared], -1))
+
+    def copies(self, rows: Int[Tensor, " n"]) -> Float[Tensor, "n 1 outcome"]:
+        """The log of how many values call for each answer. They share its probability."""
+        tables = [torch.atleast_3d(each[rows]) for each in self.answers.values()]
+        counts = [(t[:, :, None] == t[:, None]).all(-1).sum(-1) for t in tables]
+        return (
+            torch.cat(counts or [torch.ones(len(rows), sum(self.widths.values()))], 1)
+            .double()
+            .log()[:, None]
+        )
+
+    def is_other(self, name: str, other: str) -> bool:
+        """False for a factor that, in most of this one's rows, has the very same answers."""
+        if name == other or not {name, other} <= self.answers.keys():
+            return name != other
+        rows = self.design.factors[name].sets[:256].flatten()
+        mine, theirs = (torch.atleast_3d(self.answers[n][rows]).tolist() for n in (name, other))
+
+        def choice(options: list[list[int]]) -> set[tuple[int, ...]]:
+            return {tuple(token for token in option if token >= 0) for option in options}
+
+        return 2 * sum(choice(a) == choice(b) for a, b in zip(mine, theirs, strict=True)) <= len(
+            rows
+        )
 
     def split(self, marginals: Float[Tensor, "n read outcome"]) -> list[Tensor]:
         return list(marginals.split(list(self.widths.values()), -1)) if self.names else []

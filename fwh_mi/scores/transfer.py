@@ -13,6 +13,7 @@ from fwh_mi.estimators.readings import Readings
 from fwh_mi.geometry.angles import overlap
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import causal
+from fwh_mi.scores.batch import Pairs
 from fwh_mi.scores.bench import Bench
 from fwh_mi.scores.probing import probe_inside
 
@@ -50,21 +51,33 @@ def transfer(
     probe = probe_inside(source, name, subspace)
     y = factor.values[rows].flatten(0, 1).double()
     read = target.x[rows].flatten(0, 1).double() @ probe.weight + probe.bias
+    sides = [[side.casefold() for side in f.sides or ()] for f in (mine, factor)]
+    sign = (
+        -1 if sides[0] and sides[0] == sides[1][::-1] else 1
+    )  # The same names, the other way round.
+    read = read if sign > 0 else 1 - read
     accuracy = auc = math.nan
     if factor.sides:
         accuracy, auc = float(((read > 0.5) == y).double().mean()), float(roc_auc_score(y, read))
     elif factor.levels:
         accuracy = float((read.argmax(1) == y.argmax(1)).double().mean())
-    carried, native = causal.swaps(bench, target, [(theirs, moved), (theirs, own)])
+    kept = torch.isin(torch.stack(bench.pairs[theirs]), rows).all(0)
+    if not kept.all():
+        pairs = Pairs(*(each[kept] for each in bench.pairs[theirs]))
+        bench = Bench(bench.runner, bench.depth, {theirs: pairs})
+    tried = [(theirs, moved), (theirs, own)]
+    carried, native = (
+        (e.swap for e in causal.swaps(bench, target, tried)) if kept.any() else [math.nan] * 2
+    )
     signed = subspace.rank == own.rank == 1 and subspace.units and own.units
     return Transferred(
-        cosine=float(subspace.basis[:, 0] @ own.basis[:, 0]) if signed else math.nan,
+        cosine=sign * float(subspace.basis[:, 0] @ own.basis[:, 0]) if signed else math.nan,
         overlap=overlap(subspace, own),
         r2=float(1 - (read - y).square().sum() / (y - y.mean(0)).square().sum()),
         accuracy=accuracy,
         auc=auc,
-        swap=carried.swap,
-        own_swap=native.swap,
+        swap=carried,
+        own_swap=native,
     )
 
 

@@ -88,8 +88,7 @@ def tuned(
         asked = questions(design, name, scoring, side)
         behaviour = Behaviour(runner, asked, site.depth)
         shifts, groups = behaviour(site, step), design.groups[scoring[:, 0]]
-        means = resampling.ratio_samples(shifts, torch.ones_like(shifts), groups, seed)
-        low, high = resampling.interval(means)
+        low, high = resampling.mean_interval(shifts, groups)
         noise = torch.randn(CONTROLS, len(step), generator=torch.Generator().manual_seed(seed))
         chance = max(abs(float(behaviour(site, n * step.norm() / n.norm()).mean())) for n in noise)
         kl, loss = Harm(runner, texts[1::2], site.depth)(site, step)
