@@ -363,3 +363,11 @@ def test_a_users_own_estimator_and_edit_are_plain_callables(plain):
     tokens, shift = design_of().tokens[:2], fwh.Edit(torch.ones(1, 32), torch.tensor([2.0]))
     edited = activations(plain, tokens, SITE, hooks=[fwh.hooks.edit(SITE, shift)])[SITE]
     assert_close(edited, activations(plain, tokens, SITE)[SITE] + 2)
+
+
+def test_a_slice_of_a_larger_weight_never_goes_to_onednn(monkeypatch):
+    """A bridge holds GPT-2's queries so, and there oneDNN is a thousand times slower."""
+    monkeypatch.setattr(products, "onednn_helps", lambda: True)
+    monkeypatch.setattr(products, "_onednn", None)
+    x, weight = torch.randn(3, 4), torch.randn(4, 12)[:, :4]
+    assert_close(products.affine(x, weight), x @ weight)

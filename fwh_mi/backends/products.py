@@ -18,7 +18,9 @@ def affine(
     learning = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (weight, bias)
     )
-    if fits and not learning and onednn_helps():
+    # On a slice of a larger matrix oneDNN falls back to a kernel that is a thousand times slower.
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    if fits and dense and not learning and onednn_helps():
         result = _Frozen.apply(rows, weight, bias)
     else:
         result = rows @ weight if bias is None else torch.addmm(bias, rows, weight)

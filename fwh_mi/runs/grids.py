@@ -45,7 +45,7 @@ BUILT_IN = {
     "joint": [_grid(1, targets=["exact", "sampled"], factors=8, steps=2500)],
     "init": [
         _grid(3, init_scale=[0.005, 0.02, 0.04, None]),
-        _grid(3, head_decay=[0.001, 0.003]),
+        _grid(3, head_decay=[0.003]),
         _grid(1, factors=[2, 16], head_decay=[0.0, None]),
     ],
     # The schedule does not depend on the budget, so a short run is the start of a long one.
