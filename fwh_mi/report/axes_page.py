@@ -46,7 +46,7 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
         *([_post_style(results)] if "post_style" in results else []),
         *([_depth(results)] if results["by_layer"] else []),
         *([_flips(results)] if results["flips"] else []),
-        _audit(results),
+        *_audit(results),
         *([shared.angles(results["angles"])] if results["angles"] else []),
         *(_trace(*item) for item in results["traces"].items()),
         *([shared.discovery(results["discovery"])] if "discovery" in results else []),
@@ -196,16 +196,26 @@ def _flips(results: AxesResults) -> Section:
     )
 
 
-def _audit(results: AxesResults) -> Section:
+def _audit(results: AxesResults) -> list[Section]:
     frame = pd.DataFrame(results["audit"]).set_index(["factor", "subspace"])
     shown = Audit("", frame).shown().reset_index().replace({"subspace": {"given": "ridge"}})
-    return Section(
-        "Is the probe safe to steer with?",
-        Grid(list(shown.columns), shown.to_numpy().tolist()),
-        "The ridge probe, its repair (the probe times the covariance) if that does better, the "
-        "encode direction and a random one, with 95% intervals. The angle is to the encode "
-        "direction, with an interval over refits of it; the readout angle is to what later layers "
-        f"respond to. A pass needs evidence of the factor, {verdicts.LEAST_SHARE:.0%} of the swap "
-        "that the whole vector gives, a step that beats shuffled labels, and collateral of "
-        f"{verdicts.MOST_COLLATERAL} at most.",
-    )
+    judged, figures = shown[["factor", "subspace", "verdict"]], shown.drop(columns="verdict")
+    header = [{"r2": "R²", "readout_angle": "to readout"}.get(key, key) for key in figures]
+    return [
+        Section(
+            "Is the probe safe to steer with?",
+            Grid(list(judged.columns), judged.to_numpy().tolist()),
+            "The ridge probe, its repair (the probe times the covariance) if that does better, "
+            "the encode direction and a random one. A pass needs evidence of the factor, "
+            f"{verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step that "
+            f"beats shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
+        ),
+        Section(
+            "The audit's figures",
+            Grid(header, figures.to_numpy().tolist()),
+            "Held out, with 95% intervals. Variance is the subspace's share of what changes with "
+            "the factor. The angle is to the encode direction, with an interval over refits of "
+            "it. The readout is what later layers respond to. Effect is how far a step moves the "
+            "prediction.",
+        ),
+    ]
