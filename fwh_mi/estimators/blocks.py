@@ -42,7 +42,7 @@ def independent_blocks(
     x = x - x.mean(0)
     covariance = (x.T @ x).double()
     variances = Spectrum.of(covariance).variances
-    count = min(int((variances > LEAST_SHARE * variances.sum()).sum()), len(x) // ROWS_A_COMPONENT)
+    count = int((variances > LEAST_SHARE * variances.sum()).sum())
     if count < 1 or _as_if_shuffled(covariance, len(x)):
         return []
     whole, *halves = (
@@ -115,7 +115,7 @@ def _as_if_shuffled(covariance: Float[Tensor, "d d"], rows: int) -> bool:
 def _blocks(x: Float[Tensor, "n d"], count: int, join_products: bool, seed: int) -> list[Block]:
     x = x - x.mean(0)
     covariance = (x.T @ x).double() / len(x)
-    reader = _unmixing(x, covariance, count, seed)
+    reader = _unmixing(x, covariance, min(count, max(1, len(x) // ROWS_A_COMPONENT)), seed)
     mixing = covariance @ reader
     order = mixing.norm(dim=0).argsort(descending=True)
     reader, mixing = reader[:, order], mixing[:, order]
