@@ -14,6 +14,8 @@ from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
 from fwh_mi.scores.predictions import Output, Rows, divergence, inner
 
+RULED_OUT = 1e-3
+
 
 @runtime_checkable
 class Held(Protocol):
@@ -116,6 +118,8 @@ class Batch:
         way, chances = target - self.clean, self.clean.exp()
         self._wanted = target.exp_()
         self._before = inner(self._wanted, way)
+        if factor.target is not None:  # What cannot happen would be infinitely far away.
+            way = self._wanted.clamp(min=RULED_OUT).log() - self.clean
         if factor.prompted:
             self._toward, self._distance = torch.cat([-change, change], -1), change[:, 0, 0] ** 2
         else:  # Moves in log-probability are compared in the Fisher metric at the unedited one.
