@@ -27,6 +27,7 @@ def advice(tuned: Tuned) -> str:
 
 def dose_figure(tuned: Tuned) -> "Figure":
     from matplotlib import colormaps
+    from matplotlib.ticker import LogLocator
 
     from fwh_mi.scores import plots
 
@@ -46,5 +47,8 @@ def dose_figure(tuned: Tuned) -> "Figure":
     grid[0, 0].set(
         xscale="log", ylabel=f"Shift in log-odds towards\n{plots.label(tuned['towards'])}"
     )
+    grid[0, 0].xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    grid[0, 0].xaxis.set_major_formatter("{x:g}")
+    grid[0, 0].minorticks_off()
     figure.legend(handles=grid[0, 0].lines, loc="outside right center", frameon=False, fontsize=8)
     return figure

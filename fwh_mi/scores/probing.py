@@ -65,14 +65,21 @@ def probe_inside(readings: Readings, name: str, subspace: Subspace) -> Affine:
 
 
 def leaks(readings: Readings, subspaces: Mapping[str, Subspace]) -> Float[Tensor, "varied moved"]:
-    """How much each subspace moves when another factor alone varies, against when its own does."""
+    """How much each subspace moves when another factor alone varies, against when its own does.
+
+    In a coupled world the factor's own value moves then too, and that much is taken off.
+    """
+    design = readings.design
     moved = torch.tensor(
         [
             [readings.test[name].within.inside(s.basis).xx.trace() for s in subspaces.values()]
             for name in subspaces
         ]
     )
-    return moved / moved.diagonal()
+    values = [design.factors[name].values for name in subspaces]
+    sets = [design.sets(name, held_out=True) for name in subspaces]
+    owed = torch.tensor([[v[s].var(1).sum(-1).mean() for v in values] for s in sets])
+    return (moved / moved.diagonal() - owed / owed.diagonal()).clamp(min=0)
 
 
 def variance_held(readings: Readings, name: str, subspace: Subspace) -> float:

@@ -168,7 +168,8 @@ def _samples(
     backend, design = runner.backend, runner.design
     assert isinstance(backend, Writing)
     end = design.reader and design.reader.tokenizer.eos_token_id
-    preamble = int((design.tokens == design.tokens[0]).all(0).cumprod(0).sum())  # Not shown.
+    preamble = int((design.tokens == design.tokens[0]).all(0).cumprod(0).sum())
+    preamble = preamble if preamble > 8 else design.bos  # A long one, as in a chat, is not shown.
     for length, alike in groupby(prompts, len):  # One length needs no padding.
         batch = list(alike)
         tokens = torch.tensor(batch * 2, device=device_of(backend))
