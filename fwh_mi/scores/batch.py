@@ -12,7 +12,7 @@ from fwh_mi.data.design import Design, Factor
 from fwh_mi.errors import require
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
-from fwh_mi.scores.predictions import Output, Rows, divergence, inner
+from fwh_mi.scores.predictions import Output, Rows, divergence, inner, log_of
 
 RULED_OUT = 1e-3
 
@@ -108,7 +108,7 @@ class Batch:
         self._others = [other for other in predictions.names if predictions.is_other(name, other)]
         change = (factor.values[pairs.donor] - factor.values[pairs.base]).double()
         if factor.target is not None:
-            target = factor.target[pairs.donor].double().clamp(min=1e-30).log()
+            target = log_of(factor.target[pairs.donor].double())
         elif usual is not None:  # A donor's own prediction would owe something to all else in it.
             target = (self.clean + change @ usual).log_softmax(-1)
         elif has_target(predictions.design, name):
@@ -131,19 +131,12 @@ class Batch:
     def _contrast(self) -> Float[Tensor, "n read outcome"]:
         return contrast(self.factor, self.pairs, self.clean, self._wanted)
 
-    def shift(
-        self, own: Float[Tensor, "n read outcome"], chosen: Tensor | slice = slice(None)
-    ) -> Float[Tensor, " n"]:
-        """The change in those log-odds, from the unedited prediction to `own`."""
-        return inner(self._contrast[chosen], own - self.clean[chosen])
-
     def gain(
         self, held: Held, change: Callable[[Pairs], Change], chosen: Tensor | slice = slice(None)
     ) -> Float[Tensor, " n"]:
-        """The `shift` that an edit brings."""
-        return self.shift(
-            self.rows.predictions.own(self.name, self._run(held, change, chosen)), chosen
-        )
+        """The change that an edit brings in the log-odds that `contrast` defines."""
+        own = self.rows.predictions.own(self.name, self._run(held, change, chosen))
+        return inner(self._contrast[chosen], own - self.clean[chosen])
 
     def effect(
         self, held: Held, change: Callable[[Pairs], Change], chosen: Tensor | slice

@@ -16,7 +16,7 @@ from fwh_mi.geometry.edit import Change, ablation, orthogonalization, replacemen
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores.batch import Effect, Held, Pairs, has_target
 from fwh_mi.scores.bench import Bench, Trial
-from fwh_mi.scores.predictions import Output, divergence
+from fwh_mi.scores.predictions import Output, divergence, log_of
 
 STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0, 16.0)
 
@@ -74,7 +74,7 @@ def collateral_floor(design: Design, name: str, pairs: Pairs) -> float:
     exact = {n: f.target for n, f in design.factors.items() if f.target is not None}
     if name not in exact:
         return 0.0
-    logs = {n: [t[rows].clamp(min=1e-30).log() for rows in pairs] for n, t in exact.items()}
+    logs = {n: [log_of(t[rows]) for rows in pairs] for n, t in exact.items()}
     needed = divergence(*reversed(logs.pop(name))).sum()
     return float(sum(divergence(*pair).sum() for pair in logs.values()) / needed)
 
@@ -170,7 +170,7 @@ def ablation_losses(
         truth, clean, edited = map(torch.cat, zip(*found, strict=True))
         rise, most = (
             torch.stack([part.sum() for part in predict.split(truth * (clean - other))])
-            for other in (edited, truth.mean((0, 1)).clamp(min=1e-30).log())
+            for other in (edited, log_of(truth.mean((0, 1))))
         )
         shares[name] = (rise / most).tolist()
     frame = pd.DataFrame.from_dict(shares, orient="index", columns=predict.names)

@@ -54,7 +54,7 @@ class Predictions:
             chances = [
                 self.design.marginals(self.runner.logits(part)) for part in final.split(step)
             ]
-            return Output(final, torch.cat(chances).clamp(min=1e-30).log().cpu().double())
+            return Output(final, log_of(torch.cat(chances)).cpu().double())
         if not self.answers:
             return Output(final, torch.zeros(*final.shape[:2], 0).double())
         if scores is None:
@@ -135,6 +135,11 @@ class Rows:
 
     def local(self, rows: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
         return torch.searchsorted(self.rows, rows.contiguous())
+
+
+def log_of(chances: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Finite at zero, so that an impossible outcome adds nothing to a divergence."""
+    return chances.clamp(min=1e-30).log()
 
 
 def divergence(

@@ -16,7 +16,7 @@ from fwh_mi.results import Traced
 from fwh_mi.scores.batch import Pairs, contrast, require_target
 from fwh_mi.scores.lines import Lines
 from fwh_mi.scores.patching import moved_to, present, whole_patches
-from fwh_mi.scores.predictions import Predictions, inner
+from fwh_mi.scores.predictions import Predictions, inner, log_of
 
 BLENDS = (1 / 12, 3 / 12, 5 / 12)  # With those of the other row, six even steps along the way.
 PASS_TOKENS = 512  # A graph holds every layer's activations, so passes are kept short.
@@ -71,11 +71,7 @@ class Sweep:
         with torch.set_grad_enabled(0 in self.blends):
             own, streams, text = run()
         partner, clean, exact = torch.arange(len(rows)) ^ 1, own.detach(), factor.target
-        target = (
-            clean[partner]
-            if exact is None
-            else exact[rows[partner]].double().clamp(min=1e-30).log()
-        )
+        target = clean[partner] if exact is None else log_of(exact[rows[partner]].double())
         weights = contrast(factor, Pairs(rows, rows[partner]), clean, target.exp())
         self.called_for[part] = inner(weights, target - clean).view(-1, 2).float()
         first = torch.searchsorted(text, torch.arange(len(rows)))
