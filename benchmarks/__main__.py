@@ -20,6 +20,7 @@ from benchmarks import (
     sizes,
     toys,
     tracing,
+    words,
 )
 
 JOBS = {
@@ -27,12 +28,15 @@ JOBS = {
     "throughput": toys.throughput,
     "vary-one": toys.vary_one,
     "directions": language.directions,
-    "matrices": language.matrices,
+    "swaps": backends.swaps,
     "agreement": backends.agreement,
     "reading": backends.reading,
     "fused": backends.fused_blocks,
+    "hooked-generation": backends.hooked_generation,
     "start-up": commands.start_up,
     "commands": commands.whole,
+    "busy": commands.busy,
+    "new-words": words.unseen,
     "sizes": sizes.calls,
     "false-passes": audit.false_passes,
     "true-passes": audit.true_passes,
@@ -44,14 +48,18 @@ JOBS = {
     "chat": chat.steering,
     "llama-cpp": llama_cpp.layers,
 }
+# These take arguments, so they are run alone, and never by default.
+WITH_ARGUMENTS = {"causalgym": causalgym.causalgym, "release": commands.release}
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(JOBS)
-    if names[0] == "causalgym" and names[1:]:  # It alone takes a file, so it is never a default.
-        JOBS, names = {"causalgym": partial(causalgym.causalgym, *names[1:])}, names[:1]
+    if names[0] in WITH_ARGUMENTS and names[1:]:
+        JOBS, names = {names[0]: partial(WITH_ARGUMENTS[names[0]], *names[1:])}, names[:1]
     if unknown := set(names) - set(JOBS):
-        sys.exit(f"no job {min(unknown)!r}; there are {', '.join(JOBS)}, and causalgym FILE")
-    print(f"{platform.platform()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+        known = f"{', '.join(JOBS)}, causalgym FILE and release FOLDER"
+        sys.exit(f"no job {min(unknown)!r}; there are {known}")
+    machine = platform.platform(), torch.backends.cpu.get_cpu_capability()
+    print(*machine, f"{torch.get_num_threads()} threads", f"torch {torch.__version__}", sep=", ")
     for name in names:
         print(f"\n{name}")
         for row in JOBS[name]():

@@ -45,7 +45,6 @@ MODEL, NAME = "EleutherAI/pythia-70m", "label"
 FIT, SCORE, CONTROL = 200, 50, (" dog", " give")
 # The lever's step length was fixed on these, and on no others.
 SETTINGS_FROM = ("agr_sv_num_pp", "npi_any_subj-relc", "filler_gap_obj")
-REGIONS_WITHOUT_DAS = 2  # In each layer, those that promise most on the fitting pairs.
 METHODS = ("whole vector", "mean difference", "probe", "DAS", "closed form", "lever")
 DAS_STEPS, DAS_BATCH, DAS_RATE = 100, 4, 0.005
 
@@ -140,16 +139,9 @@ def scores(
 
     with timing("closed form"):
         sweep = Sweep(runner, NAME, fitting, regions[fitting], blends=[0])
-    # To first order, a lever gains about the product of the write's length and the readout's.
-    write, read = (
-        each[1:].diff(dim=2).mean((1, 2)).norm(dim=-1) for each in (sweep.x, sweep.gradient)
-    )
-    strongest = (write * read).argsort(descending=True)[:, :REGIONS_WITHOUT_DAS]
     for region, places in enumerate(regions.T):
         moved, last = moved_to(design, NAME, places), region == regions.shape[1] - 1
         live = sites if last else sites[:-1]  # Nothing follows the last block but the head.
-        if not (live := [site for site in live if das or region in strongest[site.layer]]):
-            continue
         bench, batch = Bench(runner, live[0].depth, {NAME: test}, moved), None
         for held in read_some(runner, moved, torch.cat(test), live):
             layer = held.site.layer

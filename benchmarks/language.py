@@ -1,24 +1,20 @@
-"""Directions and interventions in GPT-2, beside TransformerLens and two steering packages."""
+"""Directions in GPT-2, beside TransformerLens and two steering packages."""
 
-import random
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from io import StringIO
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 import fwh_mi as fwh
+from benchmarks.backends import BATCHES, random_pairs
 from benchmarks.timing import Job, Rows, apart, timed, versus
-from fwh_mi.data.lexicon import NOUNS
-from fwh_mi.scores.bench import draw_pairs
 
 LAYER, SITE = 9, "blocks.9.hook_resid_post"
-BATCHES = (16, 48, 144)
 Reader = Callable[[list[str], int], Float[Tensor, "text d_model"]]
 
 
@@ -107,72 +103,6 @@ READERS = {
 }
 
 
-def matrices() -> Rows:
-    """Both sides start from fitted subspaces and probes, and the activations that gave them."""
-    jobs = {"Swap matrix": swap_matrix, "E4 matrix (ours from moments)": e4_matrix}
-    for job, prepare in jobs.items():
-        ours, theirs = apart(prepare, False), apart(prepare, True)
-        np.testing.assert_allclose(ours.value, theirs.value, atol=2e-3)
-        yield versus(f"{job}, GPT-2 layer 9", "a `run_with_hooks` each", ours, theirs)
-
-
-def swap_matrix(stock: bool) -> Job:
-    study, writes = _fitted()
-    model, design = study.model, study.design
-
-    def logits(rows: Tensor, name: str = "", donor: Tensor | None = None) -> Tensor:
-        found = torch.empty(len(rows), model.cfg.d_vocab)
-        for part, tokens, where in _batches(design, rows):
-            hooks = []
-            if donor is not None:
-                hooks = [
-                    fwh.hooks.patch(writes[name], study.readings.x[donor[part]], positions=where)
-                ]
-            output = model.run_with_hooks(tokens, fwd_hooks=hooks)
-            found[part] = output[torch.arange(len(part)), where[:, 0]]
-        return found
-
-    def job() -> list[float]:
-        held_out, swaps = design.held_out.nonzero()[:, 0], []
-        clean = logits(held_out)
-        for name, factor in design.factors.items():
-            base, donor = draw_pairs(design, name, True, study.pairs, study.seed)
-            outputs = [clean[torch.searchsorted(held_out, rows)] for rows in (donor, base)]
-            outputs.append(logits(base, name, donor))
-            if factor.answers is not None:
-                outputs = [output.gather(1, factor.answers[base]) for output in outputs]
-            target, *others = (output.log_softmax(-1) for output in outputs)
-            before, after = ((target.exp() * (target - other)).sum() for other in others)
-            swaps.append(float(1 - after / before))
-        return swaps
-
-    return job if stock else lambda: np.diag(study.swap(writes).frame)
-
-
-def e4_matrix(stock: bool) -> Job:
-    study, writes = _fitted()
-    design, rows = study.design, study.design.held_out.nonzero()[:, 0]
-    probes = [study.readings.probe(name) for name in writes]
-    weight, bias = (torch.cat(parts, -1) for parts in zip(*probes, strict=True))
-    y = torch.cat([factor.values[rows, 0] for factor in design.factors.values()], 1)
-
-    def unexplained(x: Tensor) -> Tensor:
-        return (x.double() @ weight + bias - y).square().mean(0) / y.var(0, correction=0)
-
-    def ablated(subspace: fwh.Subspace) -> Tensor:
-        x, hooks = torch.empty(len(rows), len(weight)), [fwh.hooks.ablate(subspace)]
-        for part, tokens, where in _batches(design, rows):
-            stream = study.model.run_with_hooks(tokens, fwd_hooks=hooks, stop_at_layer=LAYER + 1)
-            x[part] = stream[torch.arange(len(part)), where[:, 0]]
-        return x
-
-    def job() -> np.ndarray:
-        clean = unexplained(study.readings.x[rows, 0])
-        return np.stack([unexplained(ablated(subspace)) - clean for subspace in writes.values()])
-
-    return job if stock else lambda: study.e4(writes).frame.to_numpy()
-
-
 def hugging_face() -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -186,30 +116,5 @@ def texts_of(model: Any, design: fwh.Design) -> list[str]:
     return [model.tokenizer.decode(tokens[: last + 1]) for tokens, last in rows]
 
 
-def random_pairs(count: int, words: int) -> pd.DataFrame:
-    """Lists of random nouns, which agree only in how each side ends."""
-    stream, nouns = random.Random(0), [form for noun in NOUNS for form in noun]
-
-    def text(ending: str) -> str:
-        return " ".join([*stream.choices(nouns, k=stream.randint(words // 2, words)), ending])
-
-    return pd.DataFrame([{"a": text("is here"), "b": text("was here")} for _ in range(count)])
-
-
 def _design(model: Any, shared: bool) -> fwh.Design:
     return fwh.grammar(model) if shared else fwh.read_pairs(random_pairs(300, 12), model)
-
-
-def _fitted() -> tuple[fwh.Study, dict[str, fwh.Subspace]]:
-    torch.set_grad_enabled(False)
-    model = fwh.load_model("gpt2", "cpu")
-    study = fwh.Study(model, fwh.grammar(model), LAYER)
-    study.r2()
-    return study, study.encode()
-
-
-def _batches(design: fwh.Design, rows: Int[Tensor, " n"]) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Places in `rows`, with their tokens and read positions, sorted by length."""
-    where = design.positions[rows]
-    parts = where[:, 0].argsort().split(48)
-    return [(p, design.tokens[rows[p], : where[p].max() + 1], where[p]) for p in parts]

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import fwh_mi as fwh
-from benchmarks.language import LAYER, random_pairs
+from benchmarks.backends import random_pairs
+from benchmarks.language import LAYER
 from benchmarks.timing import Job, Rows, apart, timed
 from fwh_mi.settings import Training
 from fwh_mi.toys.trainer import ROUND, Trainer
 
 CALLS = ("encode", "decode", "e1", "e4", "swap", "audit", "steering", "ridge_path")
+CIRCUITS = ("readout", "lever", "writers")
+PEAKS = ("MB: Study", "MB: scores", "MB: readout to trace")
 TOYS = {
     "3 factors": (3, {}),
     "7 factors": (7, {}),
@@ -21,7 +24,7 @@ PAIRS = {"1,000 pairs": (1000, 4), "10,000 pairs": (10_000, 4), "24 pairs, 300 w
 
 
 def calls() -> Rows:
-    yield ["input", f"{ROUND} steps", "design", "Study", *CALLS, "MB: Study", "MB: later"]
+    yield ["input", f"{ROUND} steps", "design", "Study", *CALLS, *CIRCUITS, "trace", *PEAKS]
     for prepare, inputs in ((toy, TOYS), (pairs, PAIRS)):
         for name, arguments in inputs.items():
             yield [name, *apart(prepare, *arguments).value]
@@ -45,5 +48,8 @@ def _study(model: Any, make_design: Callable[[], fwh.Design], layer: int | None)
     design = timed(make_design)
     study = timed(lambda: fwh.Study(model, design.value, layer))
     runs = [design, study, *(timed(getattr(study.value, call)) for call in CALLS)]
-    peaks = study.peak, max(run.peak for run in runs[2:])
+    circuits = [timed(getattr(study.value, call)) for call in CIRCUITS]
+    circuits.append(timed(lambda: fwh.trace(model, design.value, study.value.factors[:1])))
+    peaks = study.peak, *(max(run.peak for run in part) for part in (runs[2:], circuits))
+    runs += circuits
     return [*(f"{run.seconds:.1f}" for run in runs), *(f"{peak / 1e6:,.0f}" for peak in peaks)]

@@ -1,6 +1,5 @@
 """Training and analysing toys, beside the stock HookedTransformer."""
 
-import math
 import time
 import timeit
 from typing import Any
@@ -19,43 +18,38 @@ from fwh_mi.toys.build import build_model
 from fwh_mi.toys.gap import GapMeter
 from fwh_mi.toys.gradient import backpropagate, make_batch
 from fwh_mi.toys.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer, stream
+from fwh_mi.worlds.world import kronecker
 
 LEVELS = (0.5, 0.9)
-PAPER_RATE = 5e-4
-# Each try is (batch, rate, cap in seconds, whether the rate decays). A peer's best try counts.
-PEERS = {
-    "the paper's recipe": [(batch, PAPER_RATE, 300, False) for batch in (64, 256, 1024)],
-    "that recipe, tuned": [(b, rate, 100, True) for b in (64, 256) for rate in (1e-3, 3e-3)],
-}
+PAPER_RATE, TUNED_RATE = 5e-4, 3e-3  # Batch 64 beat 256 and 1,024, and 0.003 beat 0.001.
 ROUNDS = 6
 
 Curve = list[tuple[float, float]]  # Seconds, and the gap closed by then.
 
 
 def convergence() -> Rows:
-    """Both sides are scored by one meter. Only ours is charged for the scoring."""
-    ours = apart(our_training)
-    for peer, tries in PEERS.items():
-        runs = {settings: apart(stock_training, *settings) for settings in tries}
-        for level in LEVELS:
-            (batch, rate, cap, _), best = min(
-                runs.items(), key=lambda run: (_reached(run[1].value, level), -run[1].value[-1][1])
-            )
-            seconds = _reached(best.value, level)
-            yield versus(
-                f"Close {level:.0%} of the gap, 5 joint",
-                f"{peer} (batch {batch}, rate {rate:g}; {best.value[-1][1]:.0%} at its cap)",
-                ours._replace(seconds=_reached(ours.value, level)),
-                best._replace(seconds=min(seconds, cap)),
-                capped=math.isinf(seconds),
-            )
+    """Each of our two changes to the paper's recipe, alone and together, at five joint factors.
+
+    All are scored by one meter. Only our trainer is charged for the scoring.
+    """
+    recipes = {
+        "exact targets, Muon (ours)": (our_training, "exact", 100),
+        "exact targets, Adam": (stock_training, "exact", PAPER_RATE, 100, False),
+        "sampled labels, Muon": (our_training, "sampled", 100),
+        "sampled labels, Adam, tuned": (stock_training, "sampled", TUNED_RATE, 150, True),
+        "sampled labels, Adam (the paper's)": (stock_training, "sampled", PAPER_RATE, 450, False),
+    }
+    yield ["recipe", *(f"seconds to {level:.0%} of the gap" for level in LEVELS), "gap at the end"]
+    for name, recipe in recipes.items():
+        curve = apart(*recipe).value
+        yield [name, *(_reached(curve, level) for level in LEVELS), f"{curve[-1][1]:.0%}"]
 
 
-def our_training() -> Job:
+def our_training(targets: str, seconds: float) -> Job:
     def job() -> Curve:
-        start, curve = time.perf_counter(), []
-        trainer = Trainer(fwh.World.standard(5), Training(), "cpu")
-        while trainer.gap.total < max(LEVELS):
+        start, curve = time.perf_counter(), [(0.0, 0.0)]
+        trainer = Trainer(fwh.World.standard(5), Training(targets=targets), "cpu")
+        while curve[-1][0] < seconds and curve[-1][1] < max(LEVELS):
             trainer.advance()
             curve.append((time.perf_counter() - start, trainer.gap.total))
         return curve
@@ -63,7 +57,7 @@ def our_training() -> Job:
     return job
 
 
-def stock_training(batch: int, rate: float, seconds: float, decays: bool) -> Job:
+def stock_training(targets: str, rate: float, seconds: float, decays: bool) -> Job:
     def job() -> Curve:
         world, generator = fwh.World.standard(5), torch.Generator().manual_seed(1)
         scored = world.sample(VALIDATION_TOKENS // 8, 8, stream(0, VALIDATION))
@@ -74,8 +68,8 @@ def stock_training(batch: int, rate: float, seconds: float, decays: bool) -> Job
             start, share = time.perf_counter(), (spent + 0.1) / seconds
             if decays:  # Up over the first twentieth, and down over the second half.
                 optimiser.param_groups[0]["lr"] = rate * max(0, min(20 * share, 1, 2 - 2 * share))
-            for subtokens in world.sample(1024, 8, generator).split(batch):
-                _stock_step(model, optimiser, world, subtokens)
+            for subtokens in world.sample(1024, 8, generator).split(Training.batch):
+                _stock_step(model, optimiser, world, subtokens, targets == "exact")
             spent += time.perf_counter() - start
             if spent > min(seconds, curve[-1][0] + 1):
                 curve.append((spent, meter(model).total))
@@ -142,15 +136,19 @@ def subspaces(stock: bool) -> Job:
     return lambda: np.stack([s.basis for s in study(model, design).encode("vary_one").values()])
 
 
-def _reached(curve: Curve, level: float) -> float:
-    return next((seconds for seconds, gap in curve if gap >= level), math.inf)
+def _reached(curve: Curve, level: float) -> str:
+    times = (f"{seconds:.3g}" for seconds, gap in curve if gap >= level)
+    return next(times, f"over {curve[-1][0]:.0f}")
 
 
 def _stock_loss(
-    model: Any, world: fwh.World, subtokens: Int[Tensor, "batch pos factor"]
+    model: Any, world: fwh.World, subtokens: Int[Tensor, "batch pos factor"], exact: bool = False
 ) -> Float[Tensor, ""]:
     tokens = world.tokens(subtokens)
     logits = model(tokens[:, :-1]).flatten(0, 1)
+    if exact:
+        target = kronecker(world.forecast(subtokens).parts).flatten(0, 1).float()
+        return cross_entropy(logits[:, world.codes.ids_by_rank], target)
     if not model.embed.factored:
         return cross_entropy(logits, tokens[:, 1:].flatten())
     parts, labels = logits.split(world.codes.alphabets, -1), subtokens.flatten(0, 1).unbind(-1)
@@ -158,9 +156,13 @@ def _stock_loss(
 
 
 def _stock_step(
-    model: Any, optimiser: Any, world: fwh.World, subtokens: Int[Tensor, "batch pos factor"]
+    model: Any,
+    optimiser: Any,
+    world: fwh.World,
+    subtokens: Int[Tensor, "batch pos factor"],
+    exact: bool = False,
 ) -> None:
-    _stock_loss(model, world, subtokens).backward()
+    _stock_loss(model, world, subtokens, exact).backward()
     optimiser.step()
     optimiser.zero_grad()
 

@@ -74,7 +74,7 @@ class Circuits(Fitting):
     def lever(
         self, rank: int | None = None, *, factors: Iterable[str] | None = None, refine: bool = True
     ) -> Levers:
-        """For each factor, the subspace of that `rank` whose patch moves the answer most.
+        """For each factor, or each of `factors`, the subspace of `rank` that moves the answer most.
 
         It is found in closed form and, with `refine`, by six gradient steps. It is what distributed
         alignment search looks for, and is no evidence of where the model writes. The result's
@@ -98,7 +98,7 @@ class Circuits(Fitting):
 
     @current
     def writers(self, subspaces: object = None, confirm: int = 5) -> Writers:
-        """Each head's and MLP's share of the held-out change in each subspace, largest first.
+        """Each head's and MLP's share of the held-out change in `subspaces`, largest first.
 
         With the embedding's, the shares sum to 1. They count direct writes only. So the `confirm`
         largest also get the `swap` of patching their whole output from the donor.
@@ -117,7 +117,7 @@ class Circuits(Fitting):
 
     @current
     def match(self, vectors: object, subspaces: object = None, top: int = 5) -> Matches:
-        """The `top` entries of a dictionary for each subspace, by the share of each that is inside.
+        """The `top` entries of a dictionary for each of `subspaces`, by the share that is inside.
 
         `vectors` is [entry, width], as a sparse autoencoder's decoder is. `needed` says how many
         entries it takes to span 90% of each subspace, beside the count for a random subspace, and

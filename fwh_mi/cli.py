@@ -1,6 +1,7 @@
 """What the three commands share: flags in, one line and an exit code out."""
 
 import io
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,9 @@ import tyro
 from fwh_mi.errors import DivergedError, InputError, printable
 
 BAD_INPUT, NOT_CONVERGED, INTERRUPTED = 2, 3, 130
+# Read as torch loads. A thread that spins for as long as it does by default keeps the one that it
+# waits for off the only free core.
+BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
 Flags = TypeVar("Flags")
 
 
@@ -20,6 +24,8 @@ def run(
 ) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes cannot hold every character.
         sys.stdout.reconfigure(errors="replace")
+    for variable, value in BRIEF_SPINNING.items():
+        os.environ.setdefault(variable, value)
     try:
         return command(_parse(name, flags, argv))
     except KeyboardInterrupt:

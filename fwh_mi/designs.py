@@ -27,15 +27,17 @@ def grammar(model: Model, seed: int = 0) -> Design:
 
         >>> Study(model, grammar(model), layer=9)
     """
-    return built_in.crossed(reader_of(model), seed)
+    return built_in.crossed(reader_of(model), built_in.frames(seed))
 
 
 def post_style_grammar(model: Model, seed: int = 0) -> Design:
     """A design of the same words as `grammar`, in pairs that differ in more than their factor.
 
     That is how the post has them, as in "She chased" against "She didn't chase".
+
+    `model` and `seed` are as for `grammar`.
     """
-    return built_in.post_style(reader_of(model), seed)
+    return built_in.post_style(reader_of(model), built_in.frames(seed))
 
 
 def read_pairs(
@@ -49,7 +51,7 @@ def read_pairs(
     seed: int = 0,
     skip_bad_rows: bool = False,
 ) -> Design:
-    """A design from a path, a DataFrame, or a list of either, for a model or a tokenizer.
+    """A design from `source`, a path, a DataFrame or a list of them, for `model` or a tokenizer.
 
     `columns` names the column for any of a, b, axis, group, answer_a, answer_b, prompt, span_a and
     span_b. `orient` names a column that describes side a, as "case" or "case=singular"; pairs are
@@ -73,7 +75,7 @@ def read_examples(
     seed: int = 0,
     skip_bad_rows: bool = False,
 ) -> Design:
-    """A design from one labelled text a row: a path, a DataFrame, or a list of either.
+    """A design from `source`, with one labelled text a row: a path, a DataFrame or a list of them.
 
     `factors` names the label columns. One of over two different numbers is numeric, unless it is
     named as "column:category". `columns` names the column for any of text, prompt, response,

@@ -72,6 +72,8 @@ def discover(
     interact; activations cannot say which. `join_products` takes them as one. It is the default for
     a toy, but not for a language model, which holds the products of many features.
 
+    `seed` fixes the halves and the starts of the search.
+
         >>> found = discover(run.model, world.tokens(world.sample(4000))[:, :-1])
         >>> found.count, found.subspaces[0], found.codebook
     """

@@ -91,6 +91,8 @@ class Fitting:
         """A study of every layer, or of each of `layers`, in order, from one pass through the
         model.
 
+        `pairs` and `seed` are as for `Study`.
+
             >>> [study.r2() for study in Study.by_layer(model, design)]
         """
         backend = backend_of(model)

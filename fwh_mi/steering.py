@@ -74,6 +74,9 @@ def tune(
     `layers` defaults to twelve, evenly spaced. `strengths` are multiples of the mean difference; by
     default they are sought around the budget.
 
+    `model` and `design` are as for `Study`, and `seed` picks the halves. The result is a table of
+    all that was tried, with the recommended `hook`, `samples` of steered text and `plot()`.
+
         >>> tuning = tune(model, read_pairs("cheerful.jsonl", model))
         >>> export(tuning.hook, "cheerful.gguf")
     """

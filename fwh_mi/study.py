@@ -97,7 +97,7 @@ class Study(Circuits):
 
     @current
     def ablation(self, subspaces: object = None) -> Matrix:
-        """A matrix of the model's own loss on each factor (columns) when each subspace is ablated.
+        """A matrix of the model's own loss on each factor (columns) when `subspaces` are ablated.
 
         1 means that all it knew of that factor's prediction is lost, and 0 that none is.
         """

@@ -56,6 +56,9 @@ def trace(
     whole vector there would bring, estimated from gradients. `patched` is the same from a real
     patch, for the `confirm` cells of largest estimate.
 
+    `model` and `design` are as for `Study`, and `seed` picks the pairs. The result is a table with
+    `plot()`.
+
         >>> trace(model, grammar(model), "number").plot()
     """
     backend = backend_of(model)

@@ -15,7 +15,7 @@ from transformer_lens.components.mlps.mlp import MLP
 from transformer_lens.model_bridge import TransformerBridge
 
 import fwh_mi as fwh
-from fwh_mi.backends import products
+from fwh_mi.backends import fused, products, replay
 from fwh_mi.backends.plain import Plain
 from fwh_mi.backends.protocol import Backend
 from fwh_mi.backends.registry import backend_of
@@ -371,3 +371,36 @@ def test_a_slice_of_a_larger_weight_never_goes_to_onednn(monkeypatch):
     monkeypatch.setattr(products, "_onednn", None)
     x, weight = torch.randn(3, 4), torch.randn(4, 12)[:, :4]
     assert_close(products.affine(x, weight), x @ weight)
+
+
+def test_an_edit_goes_on_from_the_stream_that_was_read_if_there_was_room_to_keep_it(monkeypatch):
+    model, site, block, run = hooked_like("neox"), "blocks.1.hook_resid_post", fused.block, []
+    assert set(check_against_own_pass(model, site).values()) == {Fused.name}
+    monkeypatch.setattr(fused, "block", lambda *args: run.append(args[0]) or block(*args))
+    swaps = []
+    for room in (replay.KEPT_BYTES, 0):
+        monkeypatch.setattr(replay, "KEPT_BYTES", room)
+        study = fwh.Study(model, design_of(), site=site)
+        run.clear()
+        swaps.append(study.swap(study.encode("vary_one", 2)).frame.fillna(0).to_numpy())
+        # The check of the shortcut reads two rows anew, whatever is kept.
+        assert run.count(model.blocks[0]) == (1 if room else 3)
+    np.testing.assert_allclose(*swaps, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [lambda: hooked_like("gelu"), lambda: family("gemma2")])
+@torch.no_grad()
+def test_a_step_is_scored_on_the_whole_vocabulary_as_its_definition_says(model):
+    model, design, terms = model(), design_of(), []
+    study = fwh.Study(model, design, site=SITE, pairs=4)
+    (direction,) = study.encode("mean_difference", factors="open").values()
+    texts = [t[None, : n + 1] for t, (n,) in zip(design.tokens, design.positions, strict=True)]
+    for base, donor in zip(*study.bench.pairs["open"], strict=True):
+        target, clean = (logits_of(model, texts[row]).log_softmax(-1) for row in (donor, base))
+        with applied(model, steer(direction, by=float(donor - base), positions=-1)):
+            made = logits_of(model, texts[base]).log_softmax(-1) - clean
+        way = target - clean - clean.exp() @ (target - clean)
+        terms.append([float(clean.exp() @ (way * move)) for move in (made, way)])
+    advance, distance = np.sum(terms, 0)
+    effect = study.steering({"open": direction}, strengths=[1]).frame["effect"].item()
+    assert effect == pytest.approx(advance / distance, rel=2e-3)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from fwh_mi.toys.gap import GapMeter
 from fwh_mi.toys.gradient import backpropagate, make_batch
 from fwh_mi.toys.muon import orthogonalised
 from fwh_mi.toys.trainer import Trainer
+from fwh_mi.worlds.world import kronecker
 
 TINY = {"d_model": 12, "n_layers": 2, "context": 3, "device": "cpu"}
 CASES = [(world, "joint") for world in SMALL] + [(SMALL[0], "factored")]
@@ -54,6 +56,33 @@ def test_the_exact_gradient_is_the_mean_of_the_sampled_ones(world, head):
     exact = torch.stack([gradients(model, world, row[None], False) for row in sequences[::12]])
     assert_close(chances @ sampled, chances.view(12, 12).sum(1) @ exact, atol=1e-5, rtol=1e-4)
     assert (sampled[0] - exact[0]).norm() > 0.1
+
+
+@pytest.mark.parametrize("world", SMALL)
+def test_a_share_of_the_head_gives_the_gradient_of_telling_its_tokens_apart(world):
+    model = build_model(world, Training("joint", d_model=12, context=3))
+    subtokens, among = world.sample(6, 3), torch.tensor([7, 0, 10, 3])
+    batch = make_batch(world, subtokens, factored=False, sampled=False)
+    backpropagate(model, world.codes, batch, torch.empty(0), among)
+    chances = kronecker(world.forecast(subtokens).parts)[..., among].float()
+    logs = model(batch.tokens)[..., world.codes.scramble(among)].log_softmax(-1)
+    loss = -(chances * logs).sum(-1).mean() * world.vocab_size / len(among)
+    weights = list(model.parameters())
+    assert_close([weight.grad for weight in weights], list(torch.autograd.grad(loss, weights)))
+
+
+@pytest.mark.parametrize(
+    ("targets", "closed", "steps"),
+    [("exact", 0.2, 1), ("exact", 0.7, 3), ("exact", 0.99, 4), ("sampled", 0.99, 1)],
+)
+def test_less_of_the_head_is_trained_as_the_gap_closes_and_every_token_has_its_turn(
+    monkeypatch, targets, closed, steps
+):
+    monkeypatch.setattr("fwh_mi.toys.trainer.FEWEST_TOKENS", 3)
+    trainer = Trainer(fwh.World.standard(2), Training(targets=targets, d_model=12), "cpu")
+    trainer.gap = trainer.gap._replace(total=closed)
+    shares = [range(12) if s is None else s.tolist() for s in islice(trainer._columns(), steps)]
+    assert sorted(token for share in shares for token in share) == list(range(12))
 
 
 def test_the_gap_is_what_its_definition_says(toy):
@@ -104,6 +133,7 @@ def test_muon_keeps_singular_vectors_and_evens_out_values(shape):
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("fwh_mi.toys.trainer.FEWEST_TOKENS", 3)  # So that the head is sampled too.
     world = fwh.World.standard(2)
     whole = fwh.train(world, steps=130, **TINY)
 

@@ -35,10 +35,12 @@ def load_model(
 ) -> Model:
     """A TransformerLens name, a Hugging Face id or a local folder, in eval mode.
 
-    Gives a HookedTransformer where that class knows the model, and a TransformerBridge otherwise.
-    A `revision` (a branch, tag or commit on the hub) or a half-precision `dtype` always gives a
+    Gives a HookedTransformer where that class knows the model, and a TransformerBridge otherwise. A
+    `revision` (a branch, tag or commit on the hub) or a half-precision `dtype` always gives a
     bridge, which takes the weights as they are. Only safetensors weights are read, and no code that
     comes with a model is run.
+
+    `device` is auto (a CUDA GPU if there is one), cpu, cuda or mps.
 
         >>> load_model("EleutherAI/pythia-70m", revision="step1000")
     """

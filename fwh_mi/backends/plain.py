@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fwh_mi.backends.protocol import Backend, Hook, Resume
+from fwh_mi.backends.protocol import Backend, Hook, Resume, Weigh
 from fwh_mi.backends.state import device_of
 from fwh_mi.errors import require
 from fwh_mi.geometry.edit import Change
@@ -89,3 +89,6 @@ class Plain:
     ) -> Float[Tensor, "n read out"]:
         logits = self.backend.head(final)
         return logits if columns is None else logits[..., columns]
+
+    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
+        return lambda final, rows: torch.linalg.vecdot(self.logits(final).float(), weights[rows])

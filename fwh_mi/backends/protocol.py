@@ -57,6 +57,10 @@ class Resume(Protocol):
         """The last block's output. `stream` is the unedited stream at `site.depth`."""
 
 
+Weigh = Callable[[Tensor, Tensor | slice], Tensor]
+"""From the last block's output in some rows, and which those are, a weighted sum of logits."""
+
+
 @runtime_checkable
 class Route(Protocol):
     """One way to compute what the model does. Any but the plain pass is checked before use."""
@@ -79,6 +83,9 @@ class Route(Protocol):
         self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
     ) -> Float[Tensor, "n read out"]:
         """From the last block's output; only those of `columns`, if given."""
+
+    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
+        """For sums of the logits under these weights, which may not need the logits themselves."""
 
 
 @runtime_checkable

@@ -6,13 +6,53 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.utils.rnn import pad_sequence
 
 from fwh_mi.backends import fused
 from fwh_mi.backends.prefixes import Prefixes
 from fwh_mi.backends.products import affine
-from fwh_mi.backends.protocol import Model, Resume
+from fwh_mi.backends.protocol import Model, Resume, Weigh
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
+
+KEPT_BYTES = 100e6
+
+
+class Kept:
+    """The stream of rows that were read, at one depth, so that an edit need not start again."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self._room = depth, KEPT_BYTES
+        self._rows: dict[bytes, tuple[Tensor, Tensor]] = {}
+
+    def add(
+        self,
+        tokens: Int[Tensor, "row pos"],
+        ends: Int[Tensor, " row"],
+        node: Int[Tensor, "row pos"],
+        stream: Float[Tensor, "node d_model"],
+    ) -> None:
+        self._room -= stream.nbytes
+        if self._room >= 0:
+            for key, nodes, end in zip(_keys(tokens, ends), node, ends.tolist(), strict=True):
+                self._rows[key] = stream, nodes[: end + 1]
+
+    def get(
+        self, tokens: Int[Tensor, "row pos"], ends: Int[Tensor, " row"]
+    ) -> Float[Tensor, "row pos d_model"] | None:
+        """None unless every row is there."""
+        keys = _keys(tokens, ends)
+        if not all(key in self._rows for key in keys):
+            return None
+        return pad_sequence(
+            [stream[nodes] for stream, nodes in map(self._rows.__getitem__, keys)], True
+        )
+
+
+def _keys(tokens: Int[Tensor, "row pos"], ends: Int[Tensor, " row"]) -> list[bytes]:
+    return [
+        row[: end + 1].tobytes() for row, end in zip(tokens.numpy(), ends.tolist(), strict=True)
+    ]
 
 
 class Fused:
@@ -20,6 +60,7 @@ class Fused:
 
     def __init__(self, model: Model) -> None:
         self.model, self.device = model, model.embed.W_E.device
+        self._kept: Kept | None = None
 
     def covers(self, site: Site) -> bool:
         return site.between_blocks
@@ -32,21 +73,26 @@ class Fused:
         read = prefixes.node.gather(1, positions)
         last = max(site.depth for site in sites)
         wanted, among = read.unique(return_inverse=True)
-        return {
-            site: x[among if 0 < n == last else read]
-            for n, (x, _) in enumerate(self._stream(tokens, prefixes, last, wanted))
-            for site in sites
-            if site.depth == n
-        }
+        # The stream is whole only before the last block.
+        kept = self._kept = self._kept or Kept(min(site.depth for site in sites) - 1)
+        found: dict[Site, Tensor] = {}
+        for n, x, _ in self._stream(tokens, prefixes, last, wanted):
+            found |= {s: x[among if 0 < n == last else read] for s in sites if s.depth == n}
+            if 0 < n == kept.depth < last and positions.shape[1] == 1:
+                kept.add(tokens, positions[:, 0], prefixes.node, x)
+        return found
 
     def prepare(
         self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
     ) -> Resume:
         model, tokens = self.model, tokens[:, : positions.max() + 1]
         prefixes, last = Prefixes.of(tokens, positions[:, 0]), model.cfg.n_layers
+        kept, start = self._kept, None
+        if kept and kept.depth <= depth and (x := kept.get(tokens, positions[:, -1])) is not None:
+            start = kept.depth, x
         with torch.no_grad():
-            layers = enumerate(self._stream(tokens, prefixes, last, torch.arange(1)))
-            keys = {n - 1: qkv[:, 1:].clone() for n, (_, qkv) in layers if n > depth}
+            layers = self._stream(tokens, prefixes, last, torch.arange(1), start)
+            keys = {n - 1: qkv[:, 1:].clone() for n, _, qkv in layers if n > depth}
 
         def resume(rows: Tensor, site: Site, stream: Tensor, change: Change) -> Tensor:
             x, where = change(stream), positions[rows].to(self.device)
@@ -62,6 +108,16 @@ class Fused:
     ) -> Float[Tensor, "n read out"]:
         head, chosen = self.model.unembed, slice(None) if columns is None else columns
         return affine(fused.norm(self.model.ln_final, final), head.W_U[:, chosen], head.b_U[chosen])
+
+    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
+        """The logits are linear in the normed stream, so the weights go back to it once."""
+        head, weights = self.model.unembed, weights.to(self.model.unembed.W_U)
+        back, constant = affine(weights, head.W_U.T), weights @ head.b_U
+
+        def weigh(final: Tensor, rows: Tensor | slice) -> Tensor:
+            return (fused.norm(self.model.ln_final, final) * back[rows]).sum(-1) + constant[rows]
+
+        return weigh
 
     def _attend(
         self, earlier: Float[Tensor, "n pos 2 head d_head"], where: Int[Tensor, "n read"]
@@ -82,8 +138,9 @@ class Fused:
         prefixes: Prefixes,
         blocks: int,
         wanted: Int[Tensor, " n"],
-    ) -> Iterator[tuple[Float[Tensor, "_node d_model"], Float[Tensor, "..."]]]:
-        """The stream of each distinct prefix at each depth, and the latest q, k and v.
+        start: tuple[int, Float[Tensor, "row pos d_model"]] | None = None,
+    ) -> Iterator[tuple[int, Float[Tensor, "_node d_model"], Float[Tensor, "..."]]]:
+        """Each depth from `start` on, each distinct prefix's stream, and the latest q, k and v.
 
         No later token needs the last block's output, so it is computed only for those `wanted`.
         """
@@ -95,8 +152,11 @@ class Fused:
             latest = qkv
             return fused.attention(qkv[node], fused.attention_scale(model)).flatten(0, 1)[place]
 
-        x = fused.embed(model, tokens.to(self.device).flatten()[place], positions)
-        yield x, latest
-        for n, layer in enumerate(model.blocks[:blocks], 1):
+        if start is None:
+            first, x = 0, fused.embed(model, tokens.to(self.device).flatten()[place], positions)
+        else:
+            first, x = start[0], start[1].flatten(0, 1)[place]
+        yield first, x, latest
+        for n, layer in enumerate(model.blocks[first:blocks], first + 1):
             x = fused.block(layer, x, positions, attend, wanted if n == blocks else slice(None))
-            yield x, latest
+            yield n, x, latest

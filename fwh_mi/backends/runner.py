@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fwh_mi.backends.plain import Plain
 from fwh_mi.backends.prefixes import batches
-from fwh_mi.backends.protocol import Backend, Resume, Route
+from fwh_mi.backends.protocol import Backend, Resume, Route, Weigh
 from fwh_mi.backends.state import Snapshot, device_of, evaluating, users_hooks
 from fwh_mi.data.design import Design
 from fwh_mi.errors import InputError, require, require_memory
@@ -97,6 +97,10 @@ class Runner:
         self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
     ) -> Float[Tensor, "n read out"]:
         return self._scoring.logits(final.to(self.backend.embedding()), columns).float()
+
+    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
+        weigh, like = self._scoring.weighing(weights), self.backend.embedding()
+        return lambda final, rows: weigh(final.to(like), rows)
 
     @cached_property
     def _reading(self) -> Route:

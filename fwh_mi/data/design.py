@@ -51,7 +51,13 @@ class Factor:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Design:
-    """Inputs, the positions to read, and each factor's values there."""
+    """Inputs, the positions to read in them, and each factor's values there.
+
+    Most come from `grammar`, `read_pairs`, `read_examples` or `world.vary_one()`. To make your own,
+    give right-padded `tokens`, the `positions` to read in each row, each row's number in `groups`,
+    whether it is `held_out` from fitting, and `factors`, a `Factor` for each name. Rows of one
+    group are split and resampled together. `bos` says whether the rows start with BOS.
+    """
 
     tokens: Int[Tensor, "row pos"]
     """Right-padded. Whatever follows the last position read or scored is never looked at."""
@@ -101,6 +107,7 @@ class Design:
 
     @property
     def text(self) -> bool:
+        """Whether the rows were made from texts."""
         return self.reader is not None
 
     def spell(self, tokens: Sequence[int]) -> str:
@@ -109,15 +116,18 @@ class Design:
 
     @cached_property
     def scored_at(self) -> Int[Tensor, " row"]:
+        """The token of each row at which behaviour is scored."""
         return self.positions[:, -1] if self.ends is None else self.ends
 
     @cached_property
     def edited_at(self) -> Int[Tensor, "row 2"]:
+        """The first and last token of each row that an intervention changes."""
         first = self.positions[:, 0] if self.starts is None else self.starts
         return stack([first, self.positions[:, -1]], 1) if self.edited is None else self.edited
 
     @cached_property
     def answer_length(self) -> int:
+        """The most tokens in any answer."""
         answers = [f.answers for f in self.factors.values() if f.answers is not None]
         return max((each.shape[2] for each in answers if each.ndim == 3), default=1)
 

@@ -26,6 +26,7 @@ class Frame(NamedTuple):
     verb: Verb
     other: str
     held_out: bool
+    ending: str = " and also"
 
     def sentence(self, plural: int, past: int, negated: int, passive: int) -> str:
         """Both voices keep one subject and one last noun, and the ending invites a second verb."""
@@ -36,13 +37,13 @@ class Frame(NamedTuple):
             phrase = f"{DO[plural][past]} not {verb.base}"
         else:
             phrase = verb.past if past else verb.base if plural else verb.third_person
-        return f"{self.opening} {self.subject[plural]} {phrase} the {self.other} and also"
+        return f"{self.opening} {self.subject[plural]} {phrase} the {self.other}{self.ending}"
 
 
-def frames(seed: int = 0) -> list[Frame]:
+def frames(seed: int = 0, nouns: list[Noun] = NOUNS, verbs: list[Verb] = VERBS) -> list[Frame]:
     """One for each verb. A third are held out, and share no noun or verb with the rest."""
     stream = random.Random(seed)
-    nouns, verbs = stream.sample(NOUNS, len(VERBS)), stream.sample(VERBS, len(VERBS))
+    nouns, verbs = stream.sample(nouns, len(verbs)), stream.sample(verbs, len(verbs))
     return [
         Frame(
             opening=" ".join(words[n % len(words)] for words in (DETERMINERS, ADJECTIVES)).strip(),
@@ -55,7 +56,7 @@ def frames(seed: int = 0) -> list[Frame]:
     ]
 
 
-def crossed(reader: Reader, seed: int) -> Design:
+def crossed(reader: Reader, frames: list[Frame]) -> Design:
     """Number, tense, negation and voice, fully crossed and read at a shared last token."""
     cells = list(product((0, 1), repeat=len(SIDES)))
     texts: list[Text] = []
@@ -63,7 +64,7 @@ def crossed(reader: Reader, seed: int) -> Design:
         name: Axis([], sides, [] if name in ("number", "tense") else None)
         for name, sides in SIDES.items()
     }
-    for group, frame in enumerate(frames(seed)):
+    for group, frame in enumerate(frames):
         first = len(texts)
         texts += [
             Text(Utterance(frame.sentence(*cell)), group, frame.held_out, "grammar")
@@ -78,11 +79,11 @@ def crossed(reader: Reader, seed: int) -> Design:
     return text_design(reader, texts, axes)
 
 
-def post_style(reader: Reader, seed: int) -> Design:
+def post_style(reader: Reader, frames: list[Frame]) -> Design:
     """The same words in the post's style, where a pair changes more than its axis."""
     texts: list[Text] = []
     axes = {name: Axis([], sides) for name, sides in SIDES.items()}
-    for group, (_, (one, many), verb, other, held_out) in enumerate(frames(seed)):
+    for group, (_, (one, many), verb, other, held_out, _) in enumerate(frames):
         pronoun, was = ("She", "He")[group % 2], BE[group % 2][1]
         pairs = (
             (f"The {one} {verb.third_person}", f"The {many} {verb.base}"),

@@ -61,5 +61,12 @@ def _verb(base: str, past: str = "", participle: str = "") -> Verb:
     return Verb(base, _with_s(base), past or _with_ed(base), participle or _with_ed(base))
 
 
-NOUNS = [_noun(*entry.split("/")) for entry in _NOUNS.split()]
-VERBS = [_verb(*entry.split("/")) for entry in _VERBS.split()]
+def nouns(text: str) -> list[Noun]:
+    return [_noun(*entry.split("/")) for entry in text.split()]
+
+
+def verbs(text: str) -> list[Verb]:
+    return [_verb(*entry.split("/")) for entry in text.split()]
+
+
+NOUNS, VERBS = nouns(_NOUNS), verbs(_VERBS)

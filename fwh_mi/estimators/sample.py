@@ -90,6 +90,7 @@ class Sample:
 
     @property
     def paired(self) -> bool:
+        """Whether every set has just two rows."""
         return self.sets.shape[1] == 2
 
     @cached_property

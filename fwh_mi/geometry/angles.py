@@ -64,7 +64,7 @@ def random_bases(
 ) -> Float[Tensor, "count d k"]:
     """Spans of Gaussian vectors with covariance `spread @ spread.T`."""
     noise = torch.randn(count, len(spread), rank, generator=generator, dtype=spread.dtype)
-    return torch.linalg.qr(spread @ noise).Q
+    return torch.linalg.qr((noise.mT.flatten(0, 1) @ spread.T).unflatten(0, (count, rank)).mT).Q
 
 
 def paired_overlap(a: Float[Tensor, "#n d j"], b: Float[Tensor, "n d k"]) -> Float[Tensor, " n"]:

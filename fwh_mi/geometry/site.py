@@ -69,6 +69,7 @@ class Site(str):
 
     @property
     def between_blocks(self) -> bool:
+        """Whether it is the residual stream, before or after a block."""
         return self.kind in ("resid_pre", "resid_post")
 
     @property

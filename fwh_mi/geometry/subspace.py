@@ -55,6 +55,8 @@ class Subspace:
 
     A subspace that a study found also holds `sinks`, and the `fingerprint` of its model, so that
     another model refuses it. See `transferred`.
+
+    `origin` records the model, factor and estimator that it came from.
     """
 
     def __init__(

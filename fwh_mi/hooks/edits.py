@@ -24,9 +24,11 @@ DRAWS = 2**13  # After this many positions, a resampling's draws repeat.
 
 
 def edit(site: str, change: Change, *, positions: Positions = None) -> Hook:
-    """Apply an `Edit`, or any function of [batch, pos, width] that treats each token apart.
+    """A hook that applies `change` at `site`, at `positions` as for `ablate`.
 
-    >>> edit("blocks.9.hook_resid_post", lambda x: 0.5 * x, positions="last")
+    `change` is an `Edit`, or any function of [batch, pos, width] that treats each token apart.
+
+        >>> edit("blocks.9.hook_resid_post", lambda x: 0.5 * x, positions="last")
     """
     require(callable(change), "give an Edit, or a function of the activations")
     return EditHook(Site(site), change, positions).pair()
@@ -40,9 +42,13 @@ def ablate(
     positions: Positions = None,
     seed: int = 0,
 ) -> Hook:
-    """Erase the subspace: set it to its mean, to zero, or to that of a draw from `pool`.
+    """A hook that erases `subspace`: it sets it `to` "mean", "zero" or "resample".
 
-    The default is the mean, or zero for a subspace that has none.
+    The default is the mean, or zero for a subspace that has none. "resample" draws from the
+    activations in `pool`, by `seed`. `positions` picks the tokens: numbers, "last", "generated" or
+    a mask. By default it is all but the attention sinks.
+
+        >>> with applied(model, ablate(tense)): model(texts)
     """
     require_subspaces(subspace)
     require(to in (None, "mean", "zero", "resample"), "`to` must be mean, zero or resample")
@@ -103,12 +109,16 @@ def steer(
     hold: Subspaces = (),
     positions: Positions = None,
 ) -> Hook:
-    """Move the factor `by` a change in its value, or set it `to` a value.
+    """A hook that moves the factor of `subspace` `by` a change in its value, or `to` a value.
 
     For pairs, side a is 0 and side b is 1, so the default `by=1` goes from one to the other. For a
     world a value is a belief. A class goes by its name, as in `to="March"` or `by=("May", "June")`.
     A [batch, value] table gives each row its own. The coordinates of the subspaces in `hold` stay
     as they were.
+
+    `positions` is as for `ablate`.
+
+        >>> with applied(model, steer(tense, by=1, hold=number)): model.generate("The boats")
     """
     require_subspaces(subspace)
     require(by is None or to is None, "give `by` or `to`, not both")

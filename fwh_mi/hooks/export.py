@@ -18,7 +18,7 @@ from fwh_mi.hooks.placing import EditHook
 
 
 def export(steering: Subspace | Hook, path: str | Path, by: object = None) -> None:
-    """Write a steering vector, for use without this package.
+    """Write a steering vector to `path`, for use without this package.
 
     `steering` is a subspace, which is steered `by` that much (1 by default), or a hook that only
     adds a vector at every token. A `.gguf` file is a llama.cpp control vector. A `.safetensors`

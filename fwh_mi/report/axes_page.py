@@ -34,6 +34,7 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
         *results["notes"],
     ]
     sections = [
+        *([_contrast(results)] if names else []),
         Section(
             "Axes",
             summary.grids[0],
@@ -63,6 +64,26 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
 
 def write_discovery_report(folder: Path, results: Unlabelled) -> None:
     write_page(folder, discovery_summary(results), [shared.discovery(results["discovery"])])
+
+
+def _contrast(results: AxesResults) -> Section:
+    names = _found(results)
+    direction, probe = (
+        results["estimators"][k]["per_factor"] for k in (results["encode"], "ridge")
+    )
+    bars = {
+        "The probe reads it: R²": [results["ridge_r2"][name] for name in names],
+        "The probe moves it: swap": [probe[name]["swap"] for name in names],
+        "The direction moves it: swap": [direction[name]["swap"] for name in names],
+    }
+    return Section(
+        "Reading against writing",
+        shared.bars([plots.label(name, 14) for name in names], bars),
+        "The direction is the mean difference between an axis's sides: where the model writes it. "
+        "To patch is to copy one direction's coordinate from the pair's other text (the donor). "
+        "Swap is how far that moves the prediction to the donor's, and 1 is all the way. A tall "
+        "blue bar beside a short orange one is a probe that reads the axis but cannot steer it.",
+    )
 
 
 def _trace(name: str, traced: Traced) -> Section:

@@ -1,13 +1,15 @@
 """The sections that the toy's report and the language report have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from fwh_mi.report.page import Section
 from fwh_mi.report.summaries import ESTIMATOR_KEY, discovery_grid, estimator_grid, recovery
-from fwh_mi.report.terminal import Grid
+from fwh_mi.report.terminal import Grid, number
 from fwh_mi.results import Angles, AxesResults, Cells, Discovered, Scores, ToyResults
 from fwh_mi.scores import plots
 from fwh_mi.scores.causal import STRENGTHS
@@ -19,6 +21,29 @@ def estimators(found: dict[str, Scores], encode: str, heading: str = "Estimators
         estimator_grid(found, encode),
         f"Means over factors, on held-out data. {ESTIMATOR_KEY}",
     )
+
+
+def bars(groups: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> Figure:
+    """A bar of each series for each group, with its value written on it."""
+    figure, grid = plots.panels(1, 1, max(8, 0.3 * len(groups) * len(series)), 3.2)
+    axes, width = grid[0, 0], 0.8 / len(series)
+    for n, (label, heights) in enumerate(series.items()):
+        places = np.arange(len(groups)) + (n + 0.5) * width - 0.4
+        drawn = axes.bar(places, np.nan_to_num(np.array(heights, float)), 0.95 * width, label=label)
+        axes.bar_label(drawn, [number(height, 2) for height in heights], size=8)
+    axes.set_xticks(range(len(groups)), groups)
+    axes.margins(y=0.1)
+    figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
+    return figure
+
+
+def factor_styles(names: Sequence[object]) -> list[dict[str, Any]]:
+    """A colour and a name for each factor's line, or one for all if there are too many."""
+    if len(names) <= len(plots.COLOURS):
+        return [{"label": plots.label(name)} for name in names]
+    return [
+        {"color": plots.COLOURS[0], "label": "each factor" * (n == 0)} for n in range(len(names))
+    ]
 
 
 def swaps(results: ToyResults | AxesResults, names: list[str]) -> Section:
@@ -81,12 +106,8 @@ def steering(results: ToyResults | AxesResults) -> Section:
     figure, grid = plots.panels(1, len(curves), 3.3, 3.3)
     for axes, (name, found) in zip(grid.flat, curves.items(), strict=True):
         frame = pd.DataFrame(found["curve"])
-        factors = list(frame.groupby("factor", sort=False))
-        for n, (factor, curve) in enumerate(factors):
-            if len(factors) <= len(plots.COLOURS):
-                style = {"label": plots.label(factor)}
-            else:
-                style = {"color": plots.COLOURS[0], "label": "each factor" * (n == 0)}
+        factors = dict(list(frame.groupby("factor", sort=False)))
+        for style, curve in zip(factor_styles(list(factors)), factors.values(), strict=True):
             axes.plot(curve["strength"], curve["effect"].astype(float), ".-", linewidth=1, **style)
         spilt = pd.Series(found["collateral_half_way"], dtype=float).mean()
         title = "Where the model writes" if name == "encode" else f"The {name} probe"

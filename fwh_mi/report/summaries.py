@@ -61,20 +61,19 @@ def toy_summary(results: ToyResults) -> Summary:
     gap, worst = training["gap_closed"], min(training["gap_closed_per_factor"])
     factored, joint = results["predicted"]["factored"], results["predicted"]["joint"]
     facts = [
-        f"Gap closed {gap:.1%} (worst factor {worst:.1%}) in {training['steps']:,} steps, "
-        f"{training['seconds']:.0f} s.",
-        f"Dims at 95%: {results['dims']['0.95']} (at 99%: {results['dims']['0.99']}). "
-        f"Untrained: {untrained['dims']['0.95']}.",
-        f"Predicted at 95%: factored {factored['0.95']} (of {results['own_dims']} in all), "
-        f"joint {'≥' * joint['lower_bound']}{joint['0.95']}.",
-        f"Probe R², worst factor: {min(results['r2'].values()):.3f} "
-        f"(untrained {min(untrained['r2'].values()):.3f}).",
+        f"Training closed {gap:.1%} of the gap from chance to the best possible loss (worst factor "
+        f"{worst:.1%}), in {training['steps']:,} steps and {training['seconds']:.0f} s.",
+        f"{results['dims']['0.95']} dimensions hold 95% of the stream's variance (untrained: "
+        f"{untrained['dims']['0.95']}). Beliefs side by side would need {factored['0.95']}, and "
+        f"joint ones {'at least ' * joint['lower_bound']}{joint['0.95']}.",
+        f"A probe reads every belief at R² {min(results['r2'].values()):.3f} or better "
+        f"(untrained: {min(untrained['r2'].values()):.3f}).",
     ]
     facts.append(recovery(results["discovery"]))
     if chance := results["chance"]:
         facts.append(
-            f"Chance overlap: isotropic {chance['isotropic']['mean']:.3f}, "
-            f"covariance-matched {chance['covariance_matched']['mean']:.3f}."
+            f"Random subspaces overlap by {chance['isotropic']['mean']:.3f}, or by "
+            f"{chance['covariance_matched']['mean']:.3f} if drawn as the activations are."
         )
     if (floor := results["collateral_floor"]) > 0.001:
         facts.append(f"The factors are coupled, so a perfect patch has collateral {floor:.3f}.")

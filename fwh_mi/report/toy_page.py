@@ -44,17 +44,15 @@ def write_toy_report(folder: Path, results: ToyResults, beliefs: dict[str, Belie
 
 
 def _contrast(results: ToyResults) -> Section:
-    figure, grid = plots.panels(1, 1, 8, 3)
-    axes, found = grid[0, 0], results["estimators"]
-    reads, moves = zip(*((scores["r2"], scores["swap"]) for scores in found.values()), strict=True)
-    for shift, heights, label in ((-0.2, reads, "Reads it: R²"), (0.2, moves, "Moves it: swap")):
-        bars = axes.bar(np.arange(len(found)) + shift, heights, 0.38, label=label)
-        axes.bar_label(bars, [number(height, 2) for height in heights], size=8)
-    axes.set_xticks(range(len(found)), list(found))
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    found = results["estimators"]
+    kinds = {"ols": "a probe", "ridge": "a probe", "pattern": "ridge, repaired"}
+    bars = {
+        "Reads the factor: R²": [scores["r2"] for scores in found.values()],
+        "Moves the prediction: swap": [scores["swap"] for scores in found.values()],
+    }
     return Section(
         "Reading against writing",
-        figure,
+        shared.bars([f"{name}\n({kinds.get(name, 'encode')})" for name in found], bars),
         "For each estimator's subspace: how well a probe reads the belief from it, and how far "
         "patching it from a donor moves the model's prediction to the donor's. A tall blue bar "
         "beside a short orange one is a subspace that decodes the factor but cannot steer it.",
@@ -98,25 +96,25 @@ def _training(results: ToyResults) -> Section:
     bayes = training["bayes_loss"]
     figure, grid = plots.panels(1, 2, 4.4, 3.1)
     left, right = grid[0]
-    left.plot(curve["step"], chance - curve["gap"] * (chance - bayes), label="model")
+    later = curve[1:]  # The random start is far worse than guessing, and would flatten the rest.
+    left.plot(
+        later["step"], chance - later["gap"] * (chance - bayes), ".-", markersize=3, label="model"
+    )
     for level, label, style in ((chance, "chance", "--"), (bayes, "Bayes", ":")):
         left.axhline(level, color=plots.GREY, linestyle=style, label=f"{label} {level:.4f}")
-    margin = (chance - bayes) / 5
-    left.set(
-        xlabel="Step", ylabel="Loss (nats a token)", ylim=(bayes - margin / 3, chance + margin)
-    )
-    lines = right.plot(
-        curve["step"], 1 - np.stack(curve["per_factor"].tolist()), color=plots.GREY, linewidth=0.7
-    )
-    lines[0].set_label("each factor")
-    right.plot(curve["step"], 1 - curve["gap"], linewidth=2, label="total")
+    left.set(xlabel="Step", ylabel="Loss (nats a token)")
+    names, gaps = results["world"]["factors"], np.stack(curve["per_factor"].tolist())
+    for look, gap in zip(shared.factor_styles(names), gaps.T, strict=True):
+        right.plot(curve["step"], 1 - gap, linewidth=0.8, **look)
+    right.plot(curve["step"], 1 - curve["gap"], "k--", linewidth=2, label="total")
     right.set(xlabel="Step", ylabel="Share of the gap still open", yscale="log")
-    for axes in (left, right):
-        axes.legend(frameon=False, fontsize=8)
+    left.legend(frameon=False, fontsize=8, loc="center right")
+    right.legend(frameon=False, fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return Section(
         "Training",
         figure,
-        "Left: validation loss, between guessing and the best that any predictor can do. Right: "
+        "Left: validation loss after the first round of steps, between guessing (chance) and the "
+        "best that any predictor can do (Bayes). Right: "
         "how much of that gap is left, in total and for each factor. A factor whose line stays "
         "high has not been learned, whatever the total says.",
     )

@@ -120,7 +120,7 @@ def _controls(
             name,
             lambda p: lambda x: x + ((values[p.donor] - values[p.base]).double() @ slope).to(x),
             every,
-            patches=False,
+            swaps=False,
         )
 
     sample, trials = readings.fit[name], dict[tuple[str, str, object], Trial]()

@@ -15,6 +15,9 @@ from fwh_mi.geometry.site import Site
 from fwh_mi.scores.predictions import Output, Rows, divergence, inner, log_of
 
 RULED_OUT = 1e-3
+Shift = Callable[
+    [Output, Tensor | slice], Tensor
+]  # For the chosen pairs, from their edited output.
 
 
 @runtime_checkable
@@ -103,16 +106,20 @@ class Batch:
         predictions = rows.predictions
         self.name, self.pairs, self.rows = name, pairs, rows
         self.factor = factor = predictions.design.factors[name]
-        self.unedited, donor = (Output(*(part[rows.local(r)] for part in clean)) for r in pairs)
-        self.clean = predictions.own(name, self.unedited)
+        self.unedited = Output(*(part[rows.local(pairs.base)] for part in clean))
+        # Most donors are also bases, and a row's prediction may span the vocabulary.
+        distinct, (base, donor) = rows.local(torch.stack(pairs)).unique(return_inverse=True)
+        own = predictions.own(name, Output(*(part[distinct] for part in clean)))
+        self.clean = own[base]
         self._others = [other for other in predictions.names if predictions.is_other(name, other)]
+        self._copies = predictions.copies(pairs.base)
         change = (factor.values[pairs.donor] - factor.values[pairs.base]).double()
         if factor.target is not None:
             target = log_of(factor.target[pairs.donor].double())
         elif usual is not None:  # A donor's own prediction would owe something to all else in it.
             target = (self.clean + change @ usual).log_softmax(-1)
         elif has_target(predictions.design, name):
-            target = predictions.own(name, donor)
+            target = own[donor]
         else:
             target = self.clean * torch.nan
         way, chances = target - self.clean, self.clean.exp()
@@ -128,26 +135,57 @@ class Batch:
             self._distance = inner(self._toward, way)
 
     @cached_property
-    def _contrast(self) -> Float[Tensor, "n read outcome"]:
-        return contrast(self.factor, self.pairs, self.clean, self._wanted)
+    def _gain(self) -> Shift:
+        return self._shift(contrast(self.factor, self.pairs, self.clean, self._wanted))
+
+    @cached_property
+    def _advance(self) -> Shift:
+        return self._shift(self._toward)
+
+    def _shift(self, weights: Float[Tensor, "n read outcome"]) -> Shift:
+        """The inner product of an edit's change in log-probabilities with weights that sum to 0.
+
+        The softmax's denominator drops out, so a whole vocabulary's is never worked out.
+        """
+        predictions = self.rows.predictions
+        if self.name in predictions.names:
+            return lambda output, chosen: inner(
+                weights[chosen], predictions.own(self.name, output) - self.clean[chosen]
+            )
+        with torch.no_grad():
+            weigh = predictions.runner.weighing(weights)
+            before = weigh(self.unedited.final, slice(None))
+        return lambda output, chosen: (
+            (weigh(output.final, chosen) - before[chosen]).mean(1).cpu().double()
+        )
 
     def gain(
         self, held: Held, change: Callable[[Pairs], Change], chosen: Tensor | slice = slice(None)
     ) -> Float[Tensor, " n"]:
         """The change that an edit brings in the log-odds that `contrast` defines."""
-        own = self.rows.predictions.own(self.name, self._run(held, change, chosen))
-        return inner(self._contrast[chosen], own - self.clean[chosen])
+        return self._gain(self._run(held, change, chosen), chosen)
 
     def effect(
-        self, held: Held, change: Callable[[Pairs], Change], chosen: Tensor | slice
+        self,
+        held: Held,
+        change: Callable[[Pairs], Change],
+        chosen: Tensor | slice,
+        swap: bool = True,
     ) -> Effect:
+        """Without `swap`, `after` is NaN wherever it would take a pass over the vocabulary."""
         predictions, output = self.rows.predictions, self._run(held, change, chosen)
         base, names = self.pairs.base[chosen], predictions.names
-        made = predictions.own(self.name, output) - self.clean[chosen]
+        before = self._before[chosen]
+        if swap or self.name in names:
+            made = predictions.own(self.name, output) - self.clean[chosen]
+            after = before - inner(self._wanted[chosen], made)
+            advance = inner(self._toward[chosen], made)
+        else:
+            after, advance = before * torch.nan, self._advance(output, chosen)
         moved = torch.full((len(base), len(names)), torch.nan).double()
         flipped, others = moved.clone(), []
         logs = self.unedited.marginals[chosen], output.marginals
-        parts = map(predictions.split, (*logs, predictions.copies(base)))
+        parts = map(predictions.split, (*logs, self._copies[chosen]))
         for n, (name, old, new, copies) in enumerate(zip(names, *parts, strict=True)):
             # A choice between responses is made at its own prompt, where no other is asked.
             if not (self.factor.prompted or predictions.design.factors[name].prompted):
@@ -158,10 +196,10 @@ class Batch:
                 others += [n] * (name in self._others)
         return Effect(
             base,
-            self._before[chosen],
-            self._before[chosen] - inner(self._wanted[chosen], made),
+            before,
+            after,
             self._distance[chosen],
-            inner(self._toward[chosen], made),
+            advance,
             moved,
             moved[:, others].sum(1) if others else torch.full((len(base),), torch.nan).double(),
             flipped,

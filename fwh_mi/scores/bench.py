@@ -28,7 +28,7 @@ class Trial(NamedTuple):
     factor: str
     change: Callable[[Pairs], Change]  # The edit to the base rows.
     every: int = 1  # Only one pair in this many is run.
-    patches: bool = True  # False for a step, which can be scored where a donor gives no target.
+    swaps: bool = True  # False if no swap is wanted, as for a step, which needs no target.
 
 
 def draw_pairs(design: Design, name: str, held_out: bool, most: int, seed: int) -> Pairs:
@@ -69,14 +69,14 @@ class Bench:
             (trial, found)
             for trial, found in zip(trials, pieces, strict=True)
             if has_target(design, trial.factor)
-            or (design.factors[trial.factor].prompted and not trial.patches)
+            or (design.factors[trial.factor].prompted and not trial.swaps)
         ]
         with evaluating(self.runner.backend):
             for batch in self.batches(held, {trial.factor for trial, _ in live}):
                 for trial, found in live:
                     if trial.factor == batch.name:
                         chosen = slice(None, None, trial.every)
-                        found.append(batch.effect(held, trial.change, chosen))
+                        found.append(batch.effect(held, trial.change, chosen, trial.swaps))
         return [
             Effect(*map(torch.cat, zip(*found, strict=True))) if found else self._unscored(trial)
             for trial, found in zip(trials, pieces, strict=True)

@@ -50,7 +50,7 @@ def steered(readings: Readings, name: str, subspace: Subspace, strength: float =
     return Trial(
         name,
         lambda p: steering(subspace, strength * (values[p.donor] - values[p.base])),
-        patches=False,
+        swaps=False,
     )
 
 
@@ -136,7 +136,7 @@ def flips(
         trials[name, "subspace"] = patched(readings, name, subspace)
         trials[name, "random"] = jolted(name)
         trials[name, "whole vector"] = replaced(readings, name)
-    effects = bench.run(readings, list(trials.values()))
+    effects = bench.run(readings, [trial._replace(swaps=False) for trial in trials.values()])
     return [
         Flipped(name, edit, answer, float(rate))
         for (name, edit), effect in zip(trials, effects, strict=True)
@@ -199,5 +199,7 @@ def orthogonalizing_loss(
                 fall = clean.marginals - edited.marginals
                 rises.append((torch.cat([t[rows] for t in exact], -1) * fall).sum(-1).mean(1))
             else:
-                rises.append(divergence(predict.vocabulary(clean), predict.vocabulary(edited)))
+                known = batch.name not in predict.names
+                before = batch.clean[: len(rows)] if known else predict.vocabulary(clean)
+                rises.append(divergence(before, predict.vocabulary(edited)))
     return float(torch.cat(rises).mean())

@@ -133,7 +133,7 @@ class Rows:
             read = self._entries[entry][local]
         return predictions.output(self._resume(local, site, read, change), rows)
 
-    def local(self, rows: Int[Tensor, " n"]) -> Int[Tensor, " n"]:
+    def local(self, rows: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
         return torch.searchsorted(self.rows, rows.contiguous())
 
 

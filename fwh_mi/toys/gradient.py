@@ -36,12 +36,19 @@ def make_batch(
 
 @torch.enable_grad()
 def backpropagate(
-    model: Model, codes: Codebook, batch: Batch, scratch: Float[Tensor, "..."]
+    model: Model,
+    codes: Codebook,
+    batch: Batch,
+    scratch: Float[Tensor, "..."],
+    among: Int[Tensor, " token"] | None = None,
 ) -> None:
     """Set every parameter's `.grad` for the mean cross-entropy, with products in `scratch`'s dtype.
 
     The gradient at the logits is prediction minus target, so the loss itself is never formed,
     nor is the joint target. The logits live in `scratch`, since fresh memory of that size is slow.
+
+    With `among`, a joint head's loss is that of telling those tokens apart, given that the next is
+    one of them. The true prediction is the best for any such set. They are given by their ranks.
     """
     device, dtype = batch.tokens.device, scratch.dtype
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -54,15 +61,25 @@ def backpropagate(
             upstream = error @ head.W_U.T
         else:
             # Unscramble the small weight matrix, so that the large logits need not be.
-            weight = torch.cat([head.W_U.to(dtype), head.b_U[None].to(dtype)])
-            order = codes.ids_by_rank.to(device).expand_as(weight)
-            weight = weight.gather(1, order)
+            whole = torch.cat([head.W_U.to(dtype), head.b_U[None].to(dtype)])
+            ids = codes.ids_by_rank if among is None else codes.ids_by_rank[among]
+            order = ids.to(device).expand(len(whole), -1)
+            weight, left, right = whole.gather(1, order), left.to(dtype), right.to(dtype)
             inputs = torch.nn.functional.pad(state, (0, 1), value=1).to(dtype)
-            error = torch.mm(inputs, weight, out=scratch.resize_(len(state), codes.size))
+            error = torch.mm(inputs, weight, out=scratch.resize_(len(state), len(ids)))
             torch.softmax(error, -1, out=error)
-            grid = error.view(len(state), left.shape[-1], -1)
-            grid.addcmul_(left.to(dtype)[:, :, None], right.to(dtype)[:, None], value=-1)
-            upstream = (error @ weight.T)[:, :-1].float() / len(state)
-            grad = weight.scatter_(1, order, inputs.T.contiguous() @ error).float().div_(len(state))
+            if among is None:
+                grid = error.view(len(state), left.shape[-1], -1)
+                grid.addcmul_(left[:, :, None], right[:, None], value=-1)
+            else:
+                among, width = among.to(device), right.shape[1]
+                target = left.index_select(1, among // width)
+                target *= right.index_select(1, among % width)
+                error.mul_(target.sum(1, keepdim=True)).sub_(target)
+            count = len(state) * len(ids) / codes.size
+            upstream = (error @ weight.T)[:, :-1].float() / count
+            grad = (
+                whole.zero_().scatter_(1, order, inputs.T.contiguous() @ error).float().div_(count)
+            )
             head.W_U.grad, head.b_U.grad = grad[:-1], grad[-1]
     state.backward(upstream)

@@ -5,11 +5,12 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from fwh_mi import storage
@@ -37,7 +38,8 @@ ANNEAL_BELOW = 0.2  # Rates fall with the root of the worst factor's open gap, o
 AVERAGE_OVER = 0.1  # The model is a running average over about this share of the steps so far.
 ROUND = 50  # Steps between measurements.
 VALIDATION_TOKENS = 2048
-TRAINING, VALIDATION, TEST = range(3)
+FEWEST_TOKENS = 1400  # That a step of a joint head is trained on.
+TRAINING, VALIDATION, TEST, COLUMNS = range(4)
 
 
 def stream(seed: int, purpose: int, index: int = 0) -> torch.Generator:
@@ -88,8 +90,9 @@ class Trainer:
         scale = anneal * (120 / settings.d_model) ** 0.5
         weights, averages = list(self.live.parameters()), list(self.model.parameters())
         decayed = [self.live.unembed.W_U, self.live.ln_final.w] if self.head_decay else []
-        for batch in islice(self._batches(), settings.steps - self.step):
-            backpropagate(self.live, self.world.codes, batch, self.scratch)
+        batches = islice(self._batches(), settings.steps - self.step)
+        for batch, among in zip(batches, self._columns(), strict=False):
+            backpropagate(self.live, self.world.codes, batch, self.scratch, among)
             rate = scale * min(1, (self.step + 1) / WARM_UP)
             self.muon.step(rate * MUON_RATE, MUON_DECAY)
             for group in self.adam.param_groups:
@@ -161,6 +164,20 @@ class Trainer:
                 self.world, subtokens, self.live.embed.factored, settings.targets == "sampled"
             )
             yield from map(Batch, *(part.to(self.device).split(settings.batch) for part in many))
+
+    def _columns(self) -> Iterator[Int[Tensor, " token"] | None]:
+        """For each step of a round, the tokens that a joint head is trained on, or None for all.
+
+        A large head is most of a step's work. Finding a faint factor takes all of it, and refining
+        one does not, so a random share is used: about that of the gap that is still open. A sampled
+        label would seldom be in that share.
+        """
+        size, generator = self.world.vocab_size, stream(self.settings.seed, COLUMNS, self.step)
+        parts = int(size / max(FEWEST_TOKENS, size * (1 - self.gap.total)))
+        if parts < 2 or self.live.embed.factored or self.settings.targets == "sampled":
+            yield from repeat(None)
+        while True:
+            yield from torch.randperm(size, generator=generator).tensor_split(parts)
 
     def _measure(self) -> Gap:
         gap = self.meter(self.model)

@@ -34,7 +34,13 @@ class Coupled(World):
 
 
 class Chain(Coupled):
-    """Factor n uses `variants[n][x]`, where x is factor n-1's sub-token at the same step."""
+    """A world in which each factor depends on the one before.
+
+    Factor n uses the GHMM `variants[n][x]`, where x is factor n-1's sub-token at the same step.
+    `seed` fixes the scrambling of token ids.
+
+        >>> train(Chain.paper())
+    """
 
     kind = "chain"
 
@@ -103,9 +109,12 @@ class Chain(Coupled):
 
 
 class Noisy(Coupled):
-    """Independent factors behind a channel that, with probability `noise`, replaces the token.
+    """Independent `factors` behind a channel that, with probability `noise`, replaces the token.
 
-    The exact belief is joint. `beliefs` gives its marginals, which lose information.
+    The exact belief is joint. `beliefs` gives its marginals, which lose information. `seed` fixes
+    the scrambling of token ids.
+
+        >>> train(Noisy([mess3(), mess3()], noise=0.1))
     """
 
     kind = "noise"

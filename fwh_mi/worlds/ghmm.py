@@ -16,9 +16,11 @@ TOLERANCE = 1e-9
 class GHMM:
     """A process given by `operators[token][from][to]` and a start row vector.
 
-    With `u` the right eigenvector of the summed operators for eigenvalue 1, a belief `v` is
-    scaled so that `v u = 1`, and `P(token | v) = v operators[token] u`. `start` defaults to the
-    stationary belief.
+    With `u` the right eigenvector of the summed operators for eigenvalue 1, a belief `v` is scaled
+    so that `v u = 1`, and `P(token | v) = v operators[token] u`. `start` defaults to the stationary
+    belief.
+
+    `name` labels the factor in tables and files.
     """
 
     def __init__(self, operators: object, start: object = None, name: str = "factor") -> None:
@@ -79,7 +81,11 @@ def mess3(x: float = 0.15, a: float = 0.6) -> GHMM:
 
 
 def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> GHMM:
-    """A qubit measured weakly along one of two axes. Its beliefs `(1, b1, b2)` fill a disc."""
+    """A four-token factor: a qubit measured weakly along one of two axes.
+
+    Its beliefs `(1, b1, b2)` fill a disc. The nearer `alpha` is to `beta`, the more each token
+    tells.
+    """
     require(alpha > 0 and beta > 0, "the Bloch walk's alpha and beta must be above 0")
     g = 1 / (4 * (alpha**2 + beta**2))
     c, m, q = 2 * alpha * beta * g, (alpha**2 - beta**2) * g, 1 / 4

@@ -63,7 +63,10 @@ def world_from_spec(content: object) -> World:
 
 
 def read_world(path: str | Path) -> World:
-    """A world from a TOML or JSON file of operators."""
+    """The `World` whose operators are in the TOML or JSON file at `path`.
+
+    >>> train(read_world("world.toml"))
+    """
     path = Path(path)
     with storage.reading(path, "world"):
         parse = json.loads if path.suffix.lower() == ".json" else tomllib.loads

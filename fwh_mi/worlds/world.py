@@ -69,45 +69,57 @@ class World:
     def sample(
         self, batch: int, length: int = 8, generator: torch.Generator | None = None
     ) -> Int[Tensor, "batch pos factor"]:
-        """`batch` sequences of `length` steps, as sub-tokens. By default the seed is 0."""
+        """`batch` sequences of `length` steps, as one sub-token for each factor at each step.
+
+        Without a `generator`, the seed is 0.
+
+            >>> world.tokens(world.sample(4))
+        """
         blank = torch.full((batch, length, len(self.factors)), -1)
         return self._walk(blank, generator or torch.Generator().manual_seed(0)).subtokens
 
     def tokens(self, subtokens: Int[Tensor, "batch pos factor"]) -> Int[Tensor, "batch pos+1"]:
-        """What a model reads: BOS, then one scrambled composite id a step."""
+        """What a model reads for `subtokens`: BOS, then one scrambled composite id a step."""
         ids = self.codes.scramble(self.codes.rank(self._checked(subtokens)))
         return pad(ids, (1, 0), value=self.codes.bos)
 
     def beliefs(
         self, subtokens: Int[Tensor, "batch pos factor"]
     ) -> list[Float[Tensor, "batch pos _state"]]:
-        """Each factor's belief after each token."""
+        """Each factor's belief over its states after each step of `subtokens`, as `sample` gives."""
         return self._walk(self._checked(subtokens)).beliefs
 
     def forecast(self, subtokens: Int[Tensor, "batch pos factor"]) -> Forecast:
-        """The exact distribution of each next token, in parts, and of each factor's sub-token."""
+        """Before each step of `subtokens`, the exact distribution of the next token, in parts whose
+        Kronecker product it is, and that of each factor's sub-token.
+        """
         marginals = [table[:, :, 0] for table in self._walk(self._checked(subtokens)).tables]
         return Forecast(marginals, marginals)
 
     def next_token(
         self, subtokens: Int[Tensor, "batch pos factor"]
     ) -> Float[Tensor, "batch pos vocab"]:
-        """P(token | earlier tokens) before each token, indexed as a joint head's logits are."""
+        """P(token | earlier tokens) before each step of `subtokens`, indexed as a joint head's
+        logits are.
+        """
         require_range("the composite vocabulary", self.vocab_size, 2, MAX_JOINT_VOCABULARY)
         return kronecker(self.forecast(subtokens).parts)[..., self.codes.ids_by_rank.argsort()]
 
     def outcomes(self, subtokens: Int[Tensor, "batch pos factor"]) -> Int[Tensor, "batch pos part"]:
-        """Where each token stands in each part of a forecast."""
+        """Where each step of `subtokens` stands in each part of a forecast."""
         return subtokens
 
     def log_prob(self, subtokens: Int[Tensor, "batch pos factor"]) -> Float[Tensor, " batch"]:
-        """Each sequence's log-probability."""
+        """The log-probability of each sequence of `subtokens`."""
         parts, outcomes = self.forecast(subtokens).parts, self.outcomes(subtokens)
         chances = [part.gather(-1, outcomes[..., [n]]) for n, part in enumerate(parts)]
         return torch.cat(chances, -1).log().sum((1, 2))
 
     def bayes_loss(self, length: int = 8) -> float:
-        """The least cross-entropy a token, in nats: enumerated if it can be, else sampled."""
+        """The least cross-entropy a token, in nats, on sequences of `length` tokens.
+
+        It is enumerated if it can be, and otherwise sampled.
+        """
         if self.kind == World.kind:
             trees = [factor.prefixes(length, most=2**16) for factor in self.factors]
             if all(len(tree) == length for tree in trees):
@@ -118,9 +130,12 @@ class World:
         return float(sum(torch.special.entr(part).sum() for part in parts)) / (4096 * length)
 
     def vary_one(self, sets: int | None = None, length: int = 8, seed: int = 0) -> Design:
-        """For each factor, `sets` sets of four sequences that differ in that factor alone.
+        """A design with, for each factor, `sets` sets of four sequences that differ in it alone.
 
-        Half of the sets are held out. BOS and the last token, which has no target, are not read.
+        `length` is the tokens in a sequence, and `seed` fixes the draw. Half of the sets are held
+        out. BOS and the last token, which has no target, are not read.
+
+            >>> Study(run.model, run.world.vary_one())
         """
         count, members = len(self.factors), 4
         sets = sets or max(128, 2048 // count * 8 // max(8, length))
