@@ -75,7 +75,7 @@ def read_examples(
     seed: int = 0,
     skip_bad_rows: bool = False,
 ) -> Design:
-    """A design from `source`, with one labelled text a row: a path, a DataFrame or a list of them.
+    """A design from `source`, one labelled text per row: a path, a DataFrame or a list of them.
 
     `factors` names the label columns. One of over two different numbers is numeric, unless it is
     named as "column:category". `columns` names the column for any of text, prompt, response,

@@ -32,7 +32,7 @@ PER_ROW = ("tokens", "positions", "groups", "held_out", "starts", "ends", "edite
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Discovery(Table):
-    """A row for each factor that was found, loudest first."""
+    """A row for each factor that was found, by the variance along its first direction."""
 
     site: Site
     subspaces: list[Subspace]

@@ -14,8 +14,8 @@ from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.runner import Runner
 from fwh_mi.backends.state import fingerprint
-from fwh_mi.data.design import Design
-from fwh_mi.errors import NoEvidenceWarning, require, require_range, require_type
+from fwh_mi.data.design import Design, require_design
+from fwh_mi.errors import NoEvidenceWarning, require, require_range
 from fwh_mi.estimators import linear
 from fwh_mi.estimators.evidence import Evidence
 from fwh_mi.estimators.foreign import probe_weights
@@ -56,7 +56,7 @@ class Fitting:
         activations: Float[Tensor, "row read width"] | None = None,
     ) -> None:
         backend = backend_of(model)
-        require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
+        require_design(design)
         where = Site.chosen(backend.facts.layers, layer, site)
         runner = Runner(backend, design, [where])
         x = (
@@ -96,7 +96,7 @@ class Fitting:
             >>> [study.r2() for study in Study.by_layer(model, design)]
         """
         backend = backend_of(model)
-        require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
+        require_design(design)
         chosen = range(backend.facts.layers) if layers is None else sorted(set(layers))
         require(chosen, "name at least one layer")
         for layer in chosen:
@@ -193,6 +193,12 @@ class Fitting:
         another model must be `transferred()` first, and keeps that model in its origin.
         """
         if not isinstance(subspaces, Mapping):
+            several = isinstance(subspaces, list | tuple) and any(
+                isinstance(s, Subspace) for s in subspaces
+            )
+            require(
+                not several, f"give a dict of subspaces, not a list: {{{self.factors[0]!r}: ...}}"
+            )
             name = subspaces.origin.factor if isinstance(subspaces, Subspace) else None
             require(
                 name or len(self.factors) == 1, f"say which factor: {{{self.factors[0]!r}: ...}}"

@@ -38,7 +38,7 @@ class Flags:
     pairs: list[Path] = field(default_factory=list)
     """A CSV, TSV, JSON, JSON Lines or xlsx file of pairs, in place of the built-in grammar."""
     examples: list[Path] = field(default_factory=list)
-    """A file of the same kinds with one labelled text a row, in place of the built-in grammar."""
+    """A file of the same kinds with one labelled text per row, in place of the built-in grammar."""
     factors: str = ""
     """The label columns of --examples, as in truth,topic; day:category for numbered classes."""
     read: Read | None = None
@@ -62,9 +62,9 @@ class Flags:
     discover: bool = False
     """Also look for independent factors in the same texts, with their labels withheld."""
     texts: Path | None = None
-    """With --discover, a file with one unlabelled text a line, in place of the built-in grammar."""
+    """With --discover, a file with one unlabelled text per line, in place of the built-in grammar."""
     neutral: Path | None = None
-    """With --layer all, a file with one text a line on which to measure steering's damage."""
+    """With --layer all, a file of texts, one per line, on which to measure steering's damage."""
     gguf: bool = False
     """With --layer all, also write each recommended vector as a llama.cpp control vector."""
     out: Path | None = None

@@ -165,7 +165,7 @@ class Depth(TypedDict):
 
 
 class Dose(TypedDict):
-    """One layer and strength of steering. The damage, `kl` and `loss`, is in nats a token."""
+    """One layer and strength of steering. The damage, `kl` and `loss`, is in nats per token."""
 
     layer: int
     strength: float

@@ -79,7 +79,7 @@ class Training:
     """The model and how it is trained."""
 
     head: Literal["auto", "joint", "factored"] = "auto"
-    """One softmax over composite tokens, or one a factor. auto is joint up to 8 factors."""
+    """One softmax over composite tokens, or one per factor. auto is joint up to 8 factors."""
     targets: Literal["exact", "sampled"] = "exact"
     """Train on the Bayes next-token distribution, or on the sampled token (the control)."""
     d_model: int = 120

@@ -28,7 +28,7 @@ class Study(Circuits):
     `model` is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. `design`
     comes from `grammar`, `read_pairs`, `read_examples` or `world.vary_one()`. The site is the
     output of block `layer`, by default the last, or any `site` but `hook_embed` and `resid_mid`.
-    Interventions use at most `pairs` held-out pairs a factor. `seed` fixes all sampling.
+    Interventions use at most `pairs` held-out pairs per factor. `seed` fixes all sampling.
     `activations` saves the forward pass if the site has been read already.
 
     Find subspaces with `encode` (where the model writes), `decode` (where a probe reads) and

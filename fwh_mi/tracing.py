@@ -10,8 +10,8 @@ import pandas as pd
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.runner import Runner
-from fwh_mi.data.design import Design
-from fwh_mi.errors import require_range, require_type
+from fwh_mi.data.design import Design, require_design
+from fwh_mi.errors import require_range
 from fwh_mi.geometry.site import Site
 from fwh_mi.results import Traced
 from fwh_mi.scores.tables import Plotted
@@ -62,7 +62,7 @@ def trace(
         >>> trace(model, grammar(model), "number").plot()
     """
     backend = backend_of(model)
-    require_type(design, Design, "a design from world.vary_one(), grammar or read_pairs")
+    require_design(design)
     require_range("pairs", pairs, 2, 1024)
     require_range("words", words, 1, 64)
     require_range("confirm", confirm, 0, 10**6)

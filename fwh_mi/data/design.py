@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, stack
 
-from fwh_mi.errors import require
+from fwh_mi.errors import require, require_type
 
 TO_THE_END = 2**31  # As the last token edited: the answers' tokens too.
 Tokenizer: TypeAlias = Any  # Hugging Face's, which has no usable types.
@@ -154,3 +154,8 @@ class Design:
     def __repr__(self) -> str:
         rows, groups = len(self.tokens), len(self.groups.unique())
         return f"Design({rows:,} rows in {groups:,} groups; {', '.join(self.factors)})"
+
+
+def require_design(design: object) -> None:
+    makers = "world.vary_one(), grammar, read_pairs or read_examples"
+    require_type(design, Design, f"a design, which labels its inputs, from {makers}")

@@ -39,7 +39,7 @@ To reset the router, hold down the button on the back for ten seconds. The light
 
 
 def neutral_texts(source: Neutral) -> list[str]:
-    """The built-in passages, a list of texts, or a UTF-8 file with one text a line."""
+    """The built-in passages, a list of texts, or a UTF-8 file with one text per line."""
     where = "neutral"
     if isinstance(source, str | PathLike):
         where, source = str(source), read_lines(Path(source))
@@ -48,6 +48,6 @@ def neutral_texts(source: Neutral) -> list[str]:
     texts = list(dict.fromkeys(filter(None, map(str.strip, given))))
     require(
         len(texts) >= LEAST_TEXTS,
-        f"{where} has {len(texts)} different text(s); give {LEAST_TEXTS} or more, one a line",
+        f"{where} has {len(texts)} different text(s); give {LEAST_TEXTS} or more, one per line",
     )
     return texts

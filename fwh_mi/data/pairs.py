@@ -94,7 +94,10 @@ def pairs_design(
         answers = [pair.answers for _, pair in members if pair.answers]
         axes[name] = Axis(rows, members[0][1].sides, answers or None)
         if repeats := len(members) - len({frozenset(pair.said) for _, pair in members}):
-            notes.append(f"{name}: repeats and mirrors ({repeats}) stay with their originals.")
+            notes.append(
+                f"{name}: {repeats} pairs repeat or mirror another, and are fitted or held out "
+                "with it."
+            )
         if odd := [pair for _, pair in members if not "".join(pair.texts).isprintable()]:
             notes.append(
                 f"{name}: line breaks, non-breaking spaces or invisible characters are read as "

@@ -113,4 +113,6 @@ def _describe(layout: Layout, name: str, axis: Axis, reads: Sequence[tuple[int, 
     spell = layout.reader.tokenizer.decode
     tokens = ", ".join(f"{spell([token])!r} ({n / 2 / count:.0%})" for token, n in common)
     differs = sum(a != b for a, b in read) / count
-    return f"{lengths} Token read: {tokens}; it differs between the sides in {differs:.0%}."
+    return (
+        f"{lengths} Token read: {tokens}; it differs between the sides in {differs:.0%} of pairs."
+    )

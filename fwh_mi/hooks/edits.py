@@ -58,7 +58,7 @@ def ablate(
     if pool is not None:
         subspace.check_stream(pool)
         rows = pool.reshape(-1, subspace.d_model)
-        # One draw a position, for every row alike, so that batching and caching change nothing.
+        # One draw per position, for every row alike, so that batching and caching change nothing.
         generator = torch.Generator().manual_seed(seed)
         donor = rows[torch.randint(len(rows), (1, DRAWS), generator=generator)]
     return EditHook(subspace.site, replacement(subspace, donor), positions, [subspace]).pair()

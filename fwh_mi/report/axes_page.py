@@ -22,15 +22,15 @@ MOST_PAIRS_DRAWN = 15
 
 def write_axes_report(folder: Path, results: AxesResults) -> None:
     summary, names = axes_summary(results), _found(results)
-    answered = ", ".join(results["has_answers"]) or "none"
+    answered = ", ".join(results["has_answers"])
     scored = max(results["pairs_scored"].values())
     facts = [
         f"Layer {results['layer']} is the output of block {results['layer']}, counting from 0. "
         "Directions are fitted on two thirds of the groups, and scored on the rest.",
-        f"Interventions use up to {scored} held-out pairs an axis, and are scored at the end of "
-        f"the text. Axes with answers ({answered}) are scored on the choice among them, two "
-        "responses to one prompt on their log-odds, and any other axis on the whole next-token "
-        "distribution.",
+        f"Each intervention runs up to {scored} held-out patches per axis; a pair gives two, one "
+        "each way. It is scored on what the model predicts at the end of the text."
+        + f" For {answered}, that is the choice among the answers."
+        * bool(answered),
         *results["notes"],
     ]
     sections = [
@@ -195,7 +195,7 @@ def _depth(results: AxesResults) -> Section:
     return Section(
         "By depth",
         figure,
-        "Every layer, from one pass, with swap on up to 64 pairs an axis. An axis can be readable "
+        "Every layer, from one pass, with swap on up to 64 pairs per axis. An axis can be readable "
         "at a token long before patching it there matters, since later blocks can fetch it "
         "again from earlier tokens.",
     )
@@ -210,9 +210,13 @@ def _flips(results: AxesResults) -> Section:
     return Section(
         "Behaviour",
         Grid(["axis patched", "with", *(f"{name} answer flips" for name in answers)], rows),
-        "How often the model's preferred answer changes, on held-out rows. In the built-in grammar "
-        'number is "is" against "are" ("was" against "were" in the past), and tense is "is" '
-        'against "was" ("are" against "were"). Random is a step of the same size in a random '
+        "How often the model's preferred answer changes, on held-out rows. "
+        + (
+            'Number is "is" against "are" ("was" against "were" in the past), and tense is "is" '
+            'against "was" ("are" against "were"). '
+        )
+        * ("post_style" in results)
+        + "Random is a step of the same size in a random "
         "direction. Whole vector patches all of the donor's activation at that token.",
     )
 
@@ -227,9 +231,10 @@ def _audit(results: AxesResults) -> list[Section]:
             "Is the probe safe to steer with?",
             Grid(list(judged.columns), judged.to_numpy().tolist()),
             "The ridge probe, its repair (the probe times the covariance) if that does better, "
-            "the encode direction and a random one. A pass needs evidence of the factor, "
-            f"{verdicts.LEAST_SHARE:.0%} of the swap that the whole vector gives, a step that "
-            f"beats shuffled labels, and collateral of {verdicts.MOST_COLLATERAL} at most.",
+            "the encode direction if it differs from those, and a random one. A pass needs "
+            f"evidence of the factor, {verdicts.LEAST_SHARE:.0%} of the swap that the whole "
+            "vector gives, a step that beats shuffled labels, and collateral of "
+            f"{verdicts.MOST_COLLATERAL} at most.",
         ),
         Section(
             "The audit's figures",

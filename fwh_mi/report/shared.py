@@ -130,7 +130,8 @@ def steering(results: ToyResults | AxesResults) -> Section:
         "Steering",
         figure,
         "Each factor is steered towards a donor's value. At strength 1 every step is as long as "
-        "the model's own change. Effect 1 (dotted) means that the prediction went all the way; "
-        "for two responses to one prompt, the effect is the shift in their log-odds. Collateral "
-        "is averaged over the factors that get half of the way.",
+        "the model's own change. Effect 1 (dotted) means that the prediction went all the way. "
+        "Collateral is averaged over the factors that get half of the way."
+        + " For two responses to one prompt, the effect is the shift in their log-odds."
+        * ("axes" in results),
     )

@@ -19,12 +19,12 @@ SCORES = {
 
 
 ESTIMATOR_KEY = (
-    "R²: how much of the factor a probe reads inside the subspace. Overlap: between different "
-    "factors' subspaces, from 0 to 1. Vs encode: with the same factor's default subspace. E1: the "
-    "change in R² when subspaces are forced orthogonal. E4 off: the change in other factors' R² "
-    "when one is ablated. Swap: 1 if patching the subspace from a donor brings the donor's "
-    "prediction, 0 if it does nothing. Collateral: what that patch moves in the other factors' "
-    "predictions."
+    "* is the default encode subspace. R²: how much of the factor a probe reads inside the "
+    "subspace. Overlap: between different factors' subspaces, from 0 to 1. Vs encode: with the "
+    "same factor's default subspace. E1: the change in R² when subspaces are forced orthogonal. "
+    "E4 off: the change in other factors' R² when one is ablated. Swap: 1 if patching the "
+    "subspace from a donor brings the donor's prediction, 0 if it does nothing. Collateral: what "
+    "that patch moves in the other factors' predictions."
 )
 AXES_KEY = (
     "R²: how much of the factor a ridge probe reads, held out. Split-half: the direction's cosine "
@@ -41,16 +41,16 @@ def estimator_grid(estimators: dict[str, Scores], encode: str) -> Grid:
         ]
         for name, scores in estimators.items()
     ]
-    return Grid(["* default encode", *SCORES.values()], rows)
+    return Grid(["subspace", *SCORES.values()], rows)
 
 
 def recovery(found: Discovered) -> str:
     sentence = f"With no labels: {found['count']} factor(s) found"
     if found["overlap"]:
         least = min(found["overlap"].values())
-        sentence += f", for {len(found['overlap'])} known; worst overlap {least:.3f}"
+        sentence += f", for {len(found['overlap'])} known; the worst match is {least:.3f} out of 1"
     if number(found["codebook"]) != "n/a":
-        sentence += f"; codebook {found['codebook']:.1%} right"
+        sentence += f"; {found['codebook']:.1%} of each token's parts decoded"
     if "untrained_count" in found:
         sentence += f" (untrained: {found['untrained_count']} found)"
     return f"{sentence}."
@@ -64,8 +64,9 @@ def toy_summary(results: ToyResults) -> Summary:
         f"Training closed {gap:.1%} of the gap from chance to the best possible loss (worst factor "
         f"{worst:.1%}), in {training['steps']:,} steps and {training['seconds']:.0f} s.",
         f"{results['dims']['0.95']} dimensions hold 95% of the stream's variance (untrained: "
-        f"{untrained['dims']['0.95']}). Beliefs side by side would need {factored['0.95']}, and "
-        f"joint ones {'at least ' * joint['lower_bound']}{joint['0.95']}.",
+        f"{untrained['dims']['0.95']}). The factors' true states (beliefs) would need "
+        f"{factored['0.95']} if kept apart, and if kept as one joint state "
+        f"{'at least ' * joint['lower_bound']}{joint['0.95']}.",
         f"A probe reads every belief at R² {min(results['r2'].values()):.3f} or better "
         f"(untrained: {min(untrained['r2'].values()):.3f}).",
     ]

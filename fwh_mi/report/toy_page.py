@@ -23,6 +23,7 @@ def write_toy_report(folder: Path, results: ToyResults, beliefs: dict[str, Belie
     settings = {**results["settings"], **results["training"]["recipe"]}
     scales = cast(dict[str, float], settings["initial scales"]).items()
     settings["initial scales"] = " and ".join(f"{scale:.2g} ({name})" for name, scale in scales)
+    settings["step budget"] = settings.pop("steps")
     recipe = "Trained with " + ", ".join(f"{k} {v}" for k, v in settings.items() if v is not None)
     sections = [
         _contrast(results),
@@ -102,7 +103,7 @@ def _training(results: ToyResults) -> Section:
     )
     for level, label, style in ((chance, "chance", "--"), (bayes, "Bayes", ":")):
         left.axhline(level, color=plots.GREY, linestyle=style, label=f"{label} {level:.4f}")
-    left.set(xlabel="Step", ylabel="Loss (nats a token)")
+    left.set(xlabel="Step", ylabel="Loss (nats per token)")
     names, gaps = results["world"]["factors"], np.stack(curve["per_factor"].tolist())
     for look, gap in zip(shared.factor_styles(names), gaps.T, strict=True):
         right.plot(curve["step"], 1 - gap, linewidth=0.8, **look)

@@ -155,7 +155,11 @@ def verdict(results: AxesResults) -> str:
     for role, subject in (("encode", "The direction"), ("given", "The ridge probe")):
         for outcome, wording in (("pass", "passes"), ("fail", "fails"))[: 1 + (role == "given")]:
             if axes := [name for name in found if rows[name, role]["outcome"] == outcome]:
-                sentences.append(f"{subject} {wording} the steering audit on {', '.join(axes)}.")
+                why = str(rows[axes[0], role]["verdict"]).partition(": ")[2]
+                example = f" On {axes[0]}: {why}." * (outcome == "fail")
+                sentences.append(
+                    f"{subject} {wording} the steering audit on {', '.join(axes)}.{example}"
+                )
     sentences += [f"For {name}: {advice(tuned)}" for name, tuned in results["tuning"].items()]
     if results["by_layer"] and (
         untuned := [name for name in found if name not in results["tuning"]]

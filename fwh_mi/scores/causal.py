@@ -181,7 +181,7 @@ def ablation_losses(
 def orthogonalizing_loss(
     bench: Bench, readings: Readings, subspaces: Mapping[str, Subspace]
 ) -> float:
-    """The rise in loss, in nats a token, under the edit that makes the subspaces orthogonal.
+    """The rise in loss, in nats per token, under the edit that makes the subspaces orthogonal.
 
     In a world the loss is summed over the factors' predictions. A language model is scored
     against its own unedited output.

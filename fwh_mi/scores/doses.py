@@ -34,7 +34,7 @@ def dose_figure(tuned: Tuned) -> "Figure":
     figure, grid = plots.panels(1, 2, 4.4, 3.4)
     frame, best = pd.DataFrame(tuned["curve"]), tuned["best"]
     layers = frame.groupby("layer")
-    labels = {"kl": "KL on neutral text (nats a token)", "loss": "Rise in loss on neutral text"}
+    labels = {"kl": "KL on neutral text (nats per token)", "loss": "Rise in loss on neutral text"}
     for axes, (key, label) in zip(grid.flat, labels.items(), strict=True):
         for n, (layer, curve) in enumerate(layers):
             colour = colormaps["viridis"](0.92 * n / max(1, len(layers) - 1))

@@ -29,7 +29,7 @@ class Question(NamedTuple):
 
 
 class Damage(NamedTuple):
-    """In nats a token."""
+    """In nats per token."""
 
     kl: float
     loss: float

@@ -169,7 +169,11 @@ class Audit(Table):
     def shown(self) -> pd.DataFrame:
         shown = self.frame[["verdict"]].copy()
         for key in ("r2", "variance", "angle", "swap", "collateral", "effect"):
-            form = "{:.0f}° [{:.0f}, {:.0f}]" if key == "angle" else "{:z.2f} [{:z.2f}, {:z.2f}]"
+            form = (
+                "{:.0f}° (refits {:.0f} to {:.0f})"
+                if key == "angle"
+                else "{:z.2f} [{:z.2f}, {:z.2f}]"
+            )
             cells = self.frame[[key, f"{key}_low", f"{key}_high"]].to_numpy()
             shown[key] = ["n/a" if pd.isna(cell[0]) else form.format(*cell) for cell in cells]
         to_readout = ["n/a" if pd.isna(a) else f"{a:.0f}°" for a in self.frame["readout_angle"]]

@@ -24,7 +24,7 @@ from fwh_mi.hooks.attaching import attached
 from fwh_mi.results import Dose, Generation, Recommended, Tuned
 from fwh_mi.scores.dosing import Behaviour, Damage, Harm, Question, questions
 
-BUDGET = 0.1  # KL on neutral text, in nats a token.
+BUDGET = 0.1  # KL on neutral text, in nats per token.
 AIMS = (0.25, 0.9, 3)  # Multiples of the budget, at which strengths are sought.
 MOST_LAYERS, MOST_STRENGTH = 12, 64
 PAIRS = (16, 64)  # The most that choose, and that score.

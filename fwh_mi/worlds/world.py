@@ -86,7 +86,7 @@ class World:
     def beliefs(
         self, subtokens: Int[Tensor, "batch pos factor"]
     ) -> list[Float[Tensor, "batch pos _state"]]:
-        """Each factor's belief over its states after each step of `subtokens`, as `sample` gives."""
+        """Each factor's belief over its states after each step of `subtokens`."""
         return self._walk(self._checked(subtokens)).beliefs
 
     def forecast(self, subtokens: Int[Tensor, "batch pos factor"]) -> Forecast:
