@@ -62,7 +62,7 @@ class Flags:
     discover: bool = False
     """Also look for independent factors in the same texts, with their labels withheld."""
     texts: Path | None = None
-    """With --discover, a file with one unlabelled text per line, in place of the built-in grammar."""
+    """With --discover, a file of unlabelled texts, one per line, in place of the grammar."""
     neutral: Path | None = None
     """With --layer all, a file of texts, one per line, on which to measure steering's damage."""
     gguf: bool = False

@@ -15,7 +15,7 @@ from transformer_lens.components.mlps.mlp import MLP
 from transformer_lens.model_bridge import TransformerBridge
 
 import fwh_mi as fwh
-from fwh_mi.backends import fused, products, replay
+from fwh_mi.backends import fused, kept, products
 from fwh_mi.backends.plain import Plain
 from fwh_mi.backends.protocol import Backend
 from fwh_mi.backends.registry import backend_of
@@ -378,14 +378,20 @@ def test_an_edit_goes_on_from_the_stream_that_was_read_if_there_was_room_to_keep
     assert set(check_against_own_pass(model, site).values()) == {Fused.name}
     monkeypatch.setattr(fused, "block", lambda *args: run.append(args[0]) or block(*args))
     swaps = []
-    for room in (replay.KEPT_BYTES, 0):
-        monkeypatch.setattr(replay, "KEPT_BYTES", room)
+    for room in (kept.KEPT_BYTES, 0):
+        monkeypatch.setattr(kept, "KEPT_BYTES", room)
         study = fwh.Study(model, design_of(), site=site)
         run.clear()
         swaps.append(study.swap(study.encode("vary_one", 2)).frame.fillna(0).to_numpy())
         # The check of the shortcut reads two rows anew, whatever is kept.
         assert run.count(model.blocks[0]) == (1 if room else 3)
     np.testing.assert_allclose(*swaps, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [lambda: hooked_like("alibi"), lambda: family("mistral")])
+def test_an_edit_is_right_when_nothing_could_be_kept(monkeypatch, model):
+    monkeypatch.setattr(kept, "KEPT_BYTES", 0)
+    assert check_against_own_pass(model(), "blocks.1.hook_resid_post")["resuming"] == Shared.name
 
 
 @pytest.mark.parametrize("model", [lambda: hooked_like("gelu"), lambda: family("gemma2")])

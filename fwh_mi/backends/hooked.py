@@ -73,13 +73,17 @@ class Hooked:
         return [getattr(block, "mlp", None) for block in self.model.blocks]
 
     def prefill(
-        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row pos"], depth: int
+        self,
+        tokens: Int[Tensor, "row pos"],
+        mask: Bool[Tensor, "row pos"],
+        depth: int,
+        stream: Float[Tensor, "row pos d_model"],
     ) -> object:
         from transformer_lens import TransformerLensKeyValueCache
 
         cache = TransformerLensKeyValueCache.init_cache(self.model.cfg, tokens.device, len(tokens))
         options = {"past_kv_cache": cache, "stop_at_layer": self.facts.layers}
-        self.model(tokens, attention_mask=mask.long(), **options)
+        self.model(stream, start_at_layer=depth, attention_mask=mask.long(), **options)
         cache.entries[:depth] = [None] * depth
         return cache
 

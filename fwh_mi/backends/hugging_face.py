@@ -133,13 +133,21 @@ class HuggingFace:
         return [_part(block, _MLPS) for block in self.blocks]
 
     def prefill(
-        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row pos"], depth: int
+        self,
+        tokens: Int[Tensor, "row pos"],
+        mask: Bool[Tensor, "row pos"],
+        depth: int,
+        stream: Float[Tensor, "row pos d_model"],
     ) -> object:
         from transformers import DynamicCache
 
         cache = DynamicCache(config=self.model.config)
-        collect(self, partial(self.forward, tokens, mask, cache), [Site.after(self.facts.layers)])
-        return _rows_of(cache, torch.arange(len(tokens)), depth)
+        run = partial(self._forward_from, depth, stream, tokens, mask, cache)
+        collect(self, run, [Site.after(self.facts.layers)])
+        blank = stream[:, None, :, :1]  # Masks are made from the length of a skipped block's cache.
+        for layer in range(depth):
+            cache.update(blank, blank, layer)
+        return cache
 
     def extend(
         self,
@@ -150,9 +158,12 @@ class HuggingFace:
         depth: int,
         stream: Float[Tensor, "n read d_model"],
     ) -> None:
+        self._forward_from(depth, stream, tokens, mask, _rows_of(cache, rows))
+
+    def _forward_from(self, depth: int, stream: Tensor, *arguments: Any) -> None:
         entering = [] if depth else [changing(Site.after(0), lambda _: stream)]
         with self._skipping(depth, stream), self.attached(entering):
-            self.forward(tokens, mask, _rows_of(cache, rows, depth))
+            self.forward(*arguments)
 
     def _skipping(self, depth: int, stream: Tensor) -> AbstractContextManager[None]:
         """The first `depth` blocks do nothing but hand on `stream`."""
@@ -273,14 +284,9 @@ def _inputs(given: dict[str, Any]) -> Inputs:
     return Inputs(shape, tokens, None if mask is None else mask.bool(), past, cache, whole=True)
 
 
-def _rows_of(cache: Model, rows: Int[Tensor, " n"], depth: int) -> Model:
-    """A copy. Blocks before `depth` keep only their shape, from which masks are made."""
+def _rows_of(cache: Model, rows: Int[Tensor, " n"]) -> Model:
     chosen = copy.copy(cache)
     chosen.layers = [copy.copy(layer) for layer in cache.layers]
-    for n, layer in enumerate(chosen.layers):
-        if n < depth:
-            shape = len(rows), *layer.keys.shape[1:]
-            layer.keys = layer.values = layer.keys.new_zeros(()).expand(shape)
-        else:
-            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+    for layer in chosen.layers:
+        layer.keys, layer.values = layer.keys[rows], layer.values[rows]
     return chosen

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-BATCH_TOKENS, SIZE_STEP = 4096, 128
+BATCH_TOKENS, SIZE_STEP = 2560, 128
 
 
 class Prefixes(NamedTuple):

@@ -8,6 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.backends import cpu, mkldnn
 
+WORTH_A_COPY = 640  # Rows that repay laying a weight out anew.
+
 
 def affine(
     x: Float[Tensor, "*shape d_in"],
@@ -18,10 +20,12 @@ def affine(
     learning = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (weight, bias)
     )
-    # On a slice of a larger matrix oneDNN falls back to a kernel that is a thousand times slower.
-    dense = weight.is_contiguous() or weight.T.is_contiguous()
-    if fits and dense and not learning and onednn_helps():
-        result = _Frozen.apply(rows, weight, bias)
+    # Without AVX-512 oneDNN is quick only with each output's weights together. On a slice of a
+    # larger matrix it is a thousand times slower.
+    wide = cpu.get_cpu_capability() == "AVX512"
+    suited = weight.T.is_contiguous() or (wide and weight.is_contiguous())
+    if fits and not learning and onednn_helps() and (suited or len(rows) >= WORTH_A_COPY):
+        result = _Frozen.apply(rows, weight if suited else weight.T.contiguous().T, bias)
     else:
         result = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
     return result.unflatten(0, x.shape[:-1])
@@ -37,16 +41,16 @@ class _Frozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _onednn(gradient.contiguous(), ctx.weight.T, None), None, None
+        return affine(gradient.contiguous(), ctx.weight.T), None, None
 
 
 @cache
 def onednn_helps() -> bool:
-    """torch's default product leaves AVX-512 unused on AMD, where oneDNN's is twice as fast.
+    """On AMD, oneDNN's product beats torch's default: by a sixth, and twofold with AVX-512.
 
     The operator is private to torch, so it is used only if it is there and gets a sum right.
     """
-    if not mkldnn.is_available() or cpu.get_cpu_capability() != "AVX512":
+    if not mkldnn.is_available() or cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     x = torch.arange(4.0, dtype=torch.float32, device="cpu").view(2, 2)
     try:

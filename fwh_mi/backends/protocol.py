@@ -135,9 +135,13 @@ class Caching(Backend, Protocol):
         """In each block, a module that treats every token apart."""
 
     def prefill(
-        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row pos"], depth: int
+        self,
+        tokens: Int[Tensor, "row pos"],
+        mask: Bool[Tensor, "row pos"],
+        depth: int,
+        stream: Float[Tensor, "row pos d_model"],
     ) -> object:
-        """The key-value cache of left-padded rows, for the blocks from `depth` on."""
+        """The key-value cache of left-padded rows, from their `stream` at `depth` on."""
 
     def extend(
         self,

@@ -6,53 +6,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 
 from fwh_mi.backends import fused
+from fwh_mi.backends.kept import Kept
 from fwh_mi.backends.prefixes import Prefixes
 from fwh_mi.backends.products import affine
 from fwh_mi.backends.protocol import Model, Resume, Weigh
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
-
-KEPT_BYTES = 100e6
-
-
-class Kept:
-    """The stream of rows that were read, at one depth, so that an edit need not start again."""
-
-    def __init__(self, depth: int) -> None:
-        self.depth, self._room = depth, KEPT_BYTES
-        self._rows: dict[bytes, tuple[Tensor, Tensor]] = {}
-
-    def add(
-        self,
-        tokens: Int[Tensor, "row pos"],
-        ends: Int[Tensor, " row"],
-        node: Int[Tensor, "row pos"],
-        stream: Float[Tensor, "node d_model"],
-    ) -> None:
-        self._room -= stream.nbytes
-        if self._room >= 0:
-            for key, nodes, end in zip(_keys(tokens, ends), node, ends.tolist(), strict=True):
-                self._rows[key] = stream, nodes[: end + 1]
-
-    def get(
-        self, tokens: Int[Tensor, "row pos"], ends: Int[Tensor, " row"]
-    ) -> Float[Tensor, "row pos d_model"] | None:
-        """None unless every row is there."""
-        keys = _keys(tokens, ends)
-        if not all(key in self._rows for key in keys):
-            return None
-        return pad_sequence(
-            [stream[nodes] for stream, nodes in map(self._rows.__getitem__, keys)], True
-        )
-
-
-def _keys(tokens: Int[Tensor, "row pos"], ends: Int[Tensor, " row"]) -> list[bytes]:
-    return [
-        row[: end + 1].tobytes() for row, end in zip(tokens.numpy(), ends.tolist(), strict=True)
-    ]
 
 
 class Fused:

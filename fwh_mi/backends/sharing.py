@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fwh_mi.backends.kept import Kept
 from fwh_mi.backends.plain import Plain, at, changing, collect
 from fwh_mi.backends.prefixes import Prefixes
 from fwh_mi.backends.products import affine
@@ -89,14 +90,20 @@ def _alike(before: Int[Tensor, " n"], stream: Float[Tensor, "n read d_model"]) -
 class Shared(Plain):
     name = "the model's own modules, each prefix once"
     backend: Caching
+    _kept: Kept | None = None
 
     def read(  # type: ignore[override]
         self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], sites: list[Site]
     ) -> dict[Site, Float[Tensor, "row read _width"]]:
-        tokens = tokens[:, : positions.max() + 1]
-        run = partial(self.backend.forward, tokens.to(device_of(self.backend)))
-        with self._sharing(Prefixes.of(tokens, positions.amax(1) + 1), sites):
-            return {s: at(x, positions) for s, x in collect(self.backend, run, sites).items()}
+        tokens, ends = tokens[:, : positions.max() + 1], positions.amax(1)
+        kept = self._kept = self._kept or Kept(min(site.depth for site in sites))
+        useful = kept.depth < self.backend.facts.layers and positions.shape[1] == 1
+        entry = [Site.after(kept.depth)] * (useful and kept.depth <= max(s.depth for s in sites))
+        prefixes = Prefixes.of(tokens, ends + 1)
+        found = self._whole(tokens, prefixes, [*sites, *entry])
+        for site in entry:
+            kept.add(tokens, ends, prefixes.node, found[site].flatten(0, 1)[prefixes.place])
+        return {site: at(found[site], positions) for site in sites}
 
     def prepare(
         self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
@@ -105,11 +112,18 @@ class Shared(Plain):
         width, end = int(lengths.max()), Site.after(backend.facts.layers)
         # Padded on the left, as for generation, so that every row goes on from the last column.
         source = torch.arange(width) - (width - lengths)
-        node, place = Prefixes.of(tokens[:, :width], lengths[:, 0])
+        node, place = prefixes = Prefixes.of(tokens[:, :width], lengths[:, 0])
+        kept, entry = self._kept, Site.after(depth)
+        earlier = kept.get(tokens, positions[:, -1]) if kept and kept.depth == depth else None
+        if earlier is None:
+            with torch.no_grad():
+                earlier = self._whole(tokens[:, :width], prefixes, [entry])[entry]
         moved = place + width - lengths[place // width, 0]
         mask, source = (source >= 0).to(device), source.clamp(min=0)
         with self._sharing(Prefixes(node.gather(1, source), moved), []), torch.no_grad():
-            cache = backend.prefill(tokens.gather(1, source).to(device), mask, depth)
+            cache = backend.prefill(
+                tokens.gather(1, source).to(device), mask, depth, at(earlier, source)
+            )
         last = node.gather(1, lengths - 1)[:, 0]
         new = tokens.gather(1, positions).to(device)
         mask = torch.cat([mask, torch.ones_like(new, dtype=torch.bool)], 1)
@@ -131,6 +145,13 @@ class Shared(Plain):
         vocabulary = len(self.backend.embedding())
         with Products(columns=(vocabulary, slice(None) if columns is None else columns)):
             return self.backend.head(final)
+
+    def _whole(
+        self, tokens: Int[Tensor, "row pos"], prefixes: Prefixes, sites: list[Site]
+    ) -> dict[Site, Float[Tensor, "row pos _width"]]:
+        run = partial(self.backend.forward, tokens.to(device_of(self.backend)))
+        with self._sharing(prefixes, sites):
+            return collect(self.backend, run, sites)
 
     @contextmanager
     def _sharing(self, prefixes: Prefixes, sites: list[Site]) -> Iterator[None]:
