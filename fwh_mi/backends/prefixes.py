@@ -9,7 +9,8 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-BATCH_TOKENS, SIZE_STEP = 2560, 128
+# With more distinct prefixes at once, an MLP's temporaries need fresh memory, which is slow.
+BATCH_TOKENS, BATCH_PREFIXES, SIZE_STEP = 4096, 2560, 128
 
 
 class Prefixes(NamedTuple):
@@ -50,7 +51,9 @@ def batches(tokens: Int[Tensor, "row pos"], lengths: Int[Tensor, " row"]) -> Ite
     size_class = (lengths[order].clamp(min=16).log2() * 2).ceil()
     for size in size_class.unique():
         rows = order[size_class == size]
-        yield from rows.split(max(1, BATCH_TOKENS // int(lengths[rows].max())))
+        new = len(Prefixes.of(tokens[rows], lengths[rows]).place) / len(rows)
+        most = min(BATCH_TOKENS / int(lengths[rows].max()), BATCH_PREFIXES / new)
+        yield from rows.split(max(1, int(most)))
 
 
 def _dictionary_order(tokens: Int[Tensor, "row pos"]) -> Int[Tensor, " row"]:
