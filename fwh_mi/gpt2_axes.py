@@ -128,7 +128,9 @@ def _study(
     from fwh_mi.runs import folder
     from fwh_mi.runs.axes_study import study_axes, study_unlabelled
 
-    model = load_model(flags.model, flags.device, dtype=flags.dtype, revision=flags.revision)
+    model = load_model(
+        flags.model, flags.device, dtype=flags.dtype, revision=flags.revision, processed=False
+    )
     if isinstance(data, list):
         unlabelled, found = study_unlabelled(model, data, layer, flags.seed)
         folder.save_subspaces(reports / "subspaces" / "discovered", found)

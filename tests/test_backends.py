@@ -410,3 +410,13 @@ def test_a_step_is_scored_on_the_whole_vocabulary_as_its_definition_says(model):
     advance, distance = np.sum(terms, 0)
     effect = study.steering({"open": direction}, strengths=[1]).frame["effect"].item()
     assert effect == pytest.approx(advance / distance, rel=2e-3)
+
+
+def test_gpt2_gives_the_same_study_with_its_weights_unprocessed(gpt2):
+    raw = fwh.load_model("gpt2", "cpu", processed=False)
+    assert raw.W_U.mean(1).abs().max() > 100 * gpt2.W_U.mean(1).abs().max()
+    ours, theirs = (fwh.Study(model, design_of(), 9) for model in (raw, gpt2))
+    found = ours.encode("vary_one")
+    assert fwh.overlap(found["open"], theirs.encode("vary_one")["open"]) > 0.9999
+    swaps = [study.swap(found).frame.fillna(0).to_numpy() for study in (ours, theirs)]
+    np.testing.assert_allclose(*swaps, atol=2e-3)

@@ -32,6 +32,7 @@ def load_model(
     *,
     dtype: str | torch.dtype = "float32",
     revision: str | None = None,
+    processed: bool = True,
 ) -> Model:
     """A TransformerLens name, a Hugging Face id or a local folder, in eval mode.
 
@@ -40,7 +41,8 @@ def load_model(
     bridge, which takes the weights as they are. Only safetensors weights are read, and no code that
     comes with a model is run.
 
-    `device` is auto (a CUDA GPU if there is one), cpu, cuda or mps.
+    `device` is auto (a CUDA GPU if there is one), cpu, cuda or mps. Unless `processed`, a
+    HookedTransformer's weights are not folded and centred: it loads sooner, and studies the same.
 
         >>> load_model("EleutherAI/pythia-70m", revision="step1000")
     """
@@ -68,7 +70,9 @@ def load_model(
             f"{min(missing, default='')}, which would be left random",
         )
         if hooked:
-            return HookedTransformer.from_pretrained(source, hf_model=weights, device=target).eval()
+            stock = HookedTransformer
+            load = stock.from_pretrained if processed else stock.from_pretrained_no_processing
+            return load(source, hf_model=weights, device=target).eval()
         options = {"device": target, "dtype": kind, "revision": revision}
         bridge = TransformerBridge.boot_transformers(source, hf_model=weights, **options)
         bridge.cfg.model_name += f"@{revision}" if revision else ""
