@@ -15,9 +15,8 @@ from fwh_mi.geometry.site import Site
 from fwh_mi.scores.predictions import Output, Rows, divergence, inner, log_of
 
 RULED_OUT = 1e-3
-Shift = Callable[
-    [Output, Tensor | slice], Tensor
-]  # For the chosen pairs, from their edited output.
+# From the edited output of the chosen pairs, and which those are, a number for each.
+Shift = Callable[[Output, Tensor | slice], Tensor]
 
 
 @runtime_checkable
