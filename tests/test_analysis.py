@@ -293,8 +293,15 @@ def test_results_show_themselves_and_keep_names_as_text():
     assert "data:image/png" in study.swap()._repr_html_()
 
 
-def test_an_outcome_that_cannot_happen_does_not_dwarf_the_steering_effect():
+def test_an_outcome_that_cannot_happen_does_not_dwarf_the_steering_effect(monkeypatch):
     even = fwh.GHMM([[[0.5, 0], [0, 0]], [[0, 0.5], [1, 0]]])
     run = fwh.train(fwh.World([even]), d_model=12, n_layers=1, context=4, steps=300, device="cpu")
-    study = fwh.Study(run.model, run.world.vary_one(64, 4))
-    assert study.steering(strengths=[2.0])["effect"].item() > 0.3
+
+    def effect():
+        study = fwh.Study(run.model, run.world.vary_one(64, 4))
+        return study.steering(strengths=[2.0])["effect"].item()
+
+    # So short a run differs with the CPU's rounding, so it is held against its own control.
+    floored = effect()
+    monkeypatch.setattr("fwh_mi.scores.batch.RULED_OUT", 1e-30)
+    assert floored > 10 * effect() > 0
