@@ -60,6 +60,11 @@ def test_a_float32_probe_of_a_belief_has_the_beliefs_rank(toy_study):
     assert toy_study.calibrate({"mess3_0": probe})["mess3_0"].rank == 2
 
 
+def test_a_list_of_subspaces_is_refused_with_the_form_to_use(toy_study):
+    with pytest.raises(fwh.InputError, match=r"not a list: \{'mess3_0'"):
+        toy_study.calibrate(list(toy_study.encode().values()))
+
+
 @pytest.mark.parametrize("hook", [ablate, keep, steer])
 def test_all_the_subspaces_in_place_of_one(hook):
     with pytest.raises(fwh.InputError, match="expected a Subspace.*not a dict"):

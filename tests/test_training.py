@@ -15,7 +15,7 @@ from fwh_mi.toys import training
 from fwh_mi.toys.build import build_model
 from fwh_mi.toys.gap import GapMeter
 from fwh_mi.toys.gradient import backpropagate, make_batch
-from fwh_mi.toys.muon import orthogonalised
+from fwh_mi.toys.muon import QUINTICS, orthogonalised
 from fwh_mi.toys.trainer import Trainer
 from fwh_mi.worlds.world import kronecker
 
@@ -72,17 +72,21 @@ def test_a_share_of_the_head_gives_the_gradient_of_telling_its_tokens_apart(worl
 
 
 @pytest.mark.parametrize(
-    ("targets", "closed", "steps"),
-    [("exact", 0.2, 1), ("exact", 0.7, 3), ("exact", 0.99, 4), ("sampled", 0.99, 1)],
+    ("a", "targets", "closed", "steps"),
+    [
+        *[(0.6, "exact", 0.2, 1), (0.6, "exact", 0.7, 3), (0.6, "exact", 0.99, 4)],
+        *[(0.6, "sampled", 0.99, 1), (0.99, "exact", 0.99, 1)],
+    ],
 )
-def test_less_of_the_head_is_trained_as_the_gap_closes_and_every_token_has_its_turn(
-    monkeypatch, targets, closed, steps
+def test_less_of_the_head_is_trained_as_the_gap_closes_unless_the_target_is_sharp(
+    monkeypatch, a, targets, closed, steps
 ):
-    monkeypatch.setattr("fwh_mi.toys.trainer.FEWEST_TOKENS", 3)
-    trainer = Trainer(fwh.World.standard(2), Training(targets=targets, d_model=12), "cpu")
+    monkeypatch.setattr("fwh_mi.toys.trainer.FEWEST_TOKENS", 2)
+    world = fwh.World([fwh.mess3(0.15 if a < 0.9 else 0.01, a)] * 2)
+    trainer = Trainer(world, Training(targets=targets, d_model=12), "cpu")
     trainer.gap = trainer.gap._replace(total=closed)
-    shares = [range(12) if s is None else s.tolist() for s in islice(trainer._columns(), steps)]
-    assert sorted(token for share in shares for token in share) == list(range(12))
+    shares = [range(9) if s is None else s.tolist() for s in islice(trainer._columns(), steps)]
+    assert sorted(token for share in shares for token in share) == list(range(9))
 
 
 def test_the_gap_is_what_its_definition_says(toy):
@@ -130,6 +134,49 @@ def test_muon_keeps_singular_vectors_and_evens_out_values(shape):
     left, _, right = torch.linalg.svd(x, full_matrices=False)
     core = left.mT @ orthogonalised(x) @ right.mT
     assert (core - torch.eye(12)).abs().max() < 0.32
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 12), (3, 12, 48), (3, 48, 12)])
+def test_muon_applies_its_quintics_to_each_singular_value(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(
+        0, -3, shape[2]
+    )
+    left, values, right = torch.linalg.svd(x.double(), full_matrices=False)
+    values /= values.pow(4).sum(1, keepdim=True) ** 0.25
+    for a, b, c in QUINTICS:
+        values = a * values + b * values**3 + c * values**5
+    expected = (left * values[:, None] @ right).float()
+    assert_close(orthogonalised(x), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [12, 48])
+def test_muon_takes_no_giant_step_from_a_faint_gradient(dtype, width):
+    """An attention head that has settled on one token gives gradients of 1e-12."""
+    x = torch.randn(12, width, generator=torch.Generator().manual_seed(0))
+    scales = torch.logspace(-40, 5, 46)
+    steps = orthogonalised((scales[:, None, None] * x).to(dtype)).float()
+    sizes = torch.linalg.matrix_norm(steps, 2)
+    assert sizes.max() < 1.5
+    assert sizes[scales > 1e-15].min() > 1
+
+
+def test_no_step_inherits_the_gradients_of_the_one_before(monkeypatch):
+    monkeypatch.setattr("fwh_mi.toys.trainer.FEWEST_TOKENS", 3)
+    trainer = Trainer(fwh.World.standard(3), Training(d_model=12, batch=2, steps=3), "cpu")
+    trainer.gap, steps = trainer.gap._replace(total=0.9), []
+
+    def checked(model, *rest):
+        fresh = build_model(trainer.world, trainer.settings)
+        fresh.load_state_dict(model.state_dict())
+        for each in (model, fresh):
+            backpropagate(each, *rest)
+        steps.append([[w.grad.clone() for w in each.parameters()] for each in (model, fresh)])
+
+    monkeypatch.setattr("fwh_mi.toys.trainer.backpropagate", checked)
+    trainer.advance()
+    assert len(steps) == 3
+    assert_close(*zip(*steps, strict=True))
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ Training and reading both run on these. No module is called here, so `is_plain` 
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 from torch.nn import functional
 
@@ -84,9 +84,9 @@ def block(
     Tokens meet only inside `attend`, so `x` may hold them in any layout.
     """
     attn, mlp, cfg = layer.attn, layer.mlp, layer.cfg
-    weight = torch.cat([w.transpose(0, 1) for w in (attn.W_Q, attn.W_K, attn.W_V)], 1)
+    weight = _side_by_side([attn.W_Q, attn.W_K, attn.W_V])
     bias = torch.cat([attn.b_Q, attn.b_K, attn.b_V])
-    qkv = affine(norm(layer.ln1, x), weight.flatten(1), bias.flatten())
+    qkv = affine(norm(layer.ln1, x), weight, bias.flatten())
     qkv = qkv.unflatten(-1, (3, cfg.n_heads, cfg.d_head))
     if cfg.positional_embedding_type == "rotary":
         qkv = _rotated(attn, qkv, positions)
@@ -119,12 +119,31 @@ def attention_scale(model: Model) -> float:
 def final_state(
     model: Model, tokens: Int[Tensor, "batch pos"]
 ) -> Float[Tensor, "batch pos d_model"]:
-    """What the unembedding reads."""
-    positions = torch.arange(tokens.shape[1], device=tokens.device)
-    x, scale = embed(model, tokens, positions), attention_scale(model)
+    """What the unembedding reads, for rows that all start with one token. That is computed once."""
+    rows, length = tokens.shape
+    positions = torch.arange(length, device=tokens.device).repeat_interleave(rows)[rows - 1 :]
+
+    def in_rows(x: Float[Tensor, "token ..."]) -> Float[Tensor, "batch pos ..."]:
+        first, later = x.split([1, len(x) - 1])
+        whole = torch.cat([first.expand(rows, *x.shape[1:]), later])
+        return whole.unflatten(0, (length, rows)).transpose(0, 1)
+
+    def once(x: Shaped[Tensor, "batch pos ..."]) -> Shaped[Tensor, "token ..."]:
+        return x.transpose(0, 1).flatten(0, 1)[rows - 1 :]
+
+    x, scale = embed(model, once(tokens), positions), attention_scale(model)
     for layer in model.blocks:
-        x = block(layer, x, positions, lambda qkv: attention(qkv, scale))
-    return norm(model.ln_final, x)
+        x = block(layer, x, positions, lambda qkv: once(attention(in_rows(qkv), scale)))
+    return in_rows(norm(model.ln_final, x))
+
+
+def _side_by_side(
+    parts: list[Float[Tensor, "head d_model d_head"]],
+) -> Float[Tensor, "d_model out"]:
+    """One matrix, in the parts' own order in memory, since a copy that transposes is slow."""
+    if parts[0].mT.is_contiguous():
+        return torch.cat([part.mT for part in parts]).flatten(0, 1).T
+    return torch.cat([part.transpose(0, 1) for part in parts], 1).flatten(1)
 
 
 def _rotated(

@@ -64,6 +64,7 @@ def random_bases(
 ) -> Float[Tensor, "count d k"]:
     """Spans of Gaussian vectors with covariance `spread @ spread.T`."""
     noise = torch.randn(count, len(spread), rank, generator=generator, dtype=spread.dtype)
+    # All the vectors as rows of one matrix, since one large product beats many thin ones.
     return torch.linalg.qr((noise.mT.flatten(0, 1) @ spread.T).unflatten(0, (count, rank)).mT).Q
 
 

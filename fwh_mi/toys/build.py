@@ -28,12 +28,15 @@ class CompositeEmbed(Embed):
     def __init__(self, cfg: HookedTransformerConfig, codes: Codebook, factored: bool) -> None:
         super().__init__(cfg)
         self.codes, self.factored = codes, factored
+        self.sparse = (
+            False  # As in `nn.Embedding`: the gradient holds only the rows that were read.
+        )
 
     def forward(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         bos = self.codes.bos
         require(0 <= tokens.min() <= tokens.max() <= bos, f"token ids must be from 0 to {bos}")
         if not self.factored:
-            return embedding(tokens, self.W_E)
+            return embedding(tokens, self.W_E, sparse=self.sparse)
         rows = (self.codes.subtokens(tokens.cpu()) + self.codes.offsets).to(tokens.device)
         counts = self.W_E.new_zeros(*tokens.shape, len(self.W_E)).scatter_(-1, rows, 1)
         return torch.where((tokens == bos)[..., None], self.W_E[-1], counts @ self.W_E)
@@ -41,7 +44,7 @@ class CompositeEmbed(Embed):
 
 class ToyTransformer(HookedTransformer):
     def final_state(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
-        """What the unembedding reads, by fused operations. No hook fires."""
+        """What the unembedding reads, for rows that start with BOS. No hook fires."""
         return fused.final_state(self, tokens)
 
     def matrices(self) -> list[list[Tensor]]:

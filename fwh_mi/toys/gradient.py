@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from fwh_mi.backends.protocol import Model
 from fwh_mi.worlds.codes import Codebook
@@ -42,7 +42,7 @@ def backpropagate(
     scratch: Float[Tensor, "..."],
     among: Int[Tensor, " token"] | None = None,
 ) -> None:
-    """Set every parameter's `.grad` for the mean cross-entropy, with products in `scratch`'s dtype.
+    """Fill the empty or zero `.grad`s for the mean cross-entropy, working in `scratch`'s dtype.
 
     The gradient at the logits is prediction minus target, so the loss itself is never formed,
     nor is the joint target. The logits live in `scratch`, since fresh memory of that size is slow.
@@ -60,26 +60,39 @@ def backpropagate(
             head.W_U.grad, head.b_U.grad = state.T @ error, error.sum(0)
             upstream = error @ head.W_U.T
         else:
-            # Unscramble the small weight matrix, so that the large logits need not be.
-            whole = torch.cat([head.W_U.to(dtype), head.b_U[None].to(dtype)])
-            ids = codes.ids_by_rank if among is None else codes.ids_by_rank[among]
-            order = ids.to(device).expand(len(whole), -1)
-            weight, left, right = whole.gather(1, order), left.to(dtype), right.to(dtype)
-            inputs = torch.nn.functional.pad(state, (0, 1), value=1).to(dtype)
-            error = torch.mm(inputs, weight, out=scratch.resize_(len(state), len(ids)))
-            torch.softmax(error, -1, out=error)
-            if among is None:
-                grid = error.view(len(state), left.shape[-1], -1)
-                grid.addcmul_(left[:, :, None], right[:, None], value=-1)
-            else:
-                among, width = among.to(device), right.shape[1]
-                target = left.index_select(1, among // width)
-                target *= right.index_select(1, among % width)
-                error.mul_(target.sum(1, keepdim=True)).sub_(target)
-            count = len(state) * len(ids) / codes.size
-            upstream = (error @ weight.T)[:, :-1].float() / count
-            grad = (
-                whole.zero_().scatter_(1, order, inputs.T.contiguous() @ error).float().div_(count)
-            )
-            head.W_U.grad, head.b_U.grad = grad[:-1], grad[-1]
+            upstream = _joint_head(head, codes, state, left, right, scratch, among)
     state.backward(upstream)
+
+
+def _joint_head(
+    head: Model,
+    codes: Codebook,
+    state: Float[Tensor, "n d_model"],
+    left: Float[Tensor, "n left"],
+    right: Float[Tensor, "n right"],
+    scratch: Float[Tensor, "..."],
+    among: Int[Tensor, " token"] | None,
+) -> Float[Tensor, "n d_model"]:
+    """Fills the head's gradients, and gives the state's."""
+    # Unscramble the small weight matrix, so that the large logits need not be.
+    ids = (codes.ids_by_rank if among is None else codes.ids_by_rank[among]).to(state.device)
+    inputs = pad(state, (0, 1), value=1).to(scratch)  # The bias is one more row of the weights.
+    left, right, (n, width) = left.to(scratch), right.to(scratch), inputs.shape
+    weight, error = scratch.resize_(width + n, len(ids)).split([width, n])
+    torch.gather(head.W_U.to(scratch), 1, ids.expand(width - 1, -1), out=weight[:-1])
+    weight[-1] = head.b_U[ids]
+    torch.softmax(torch.mm(inputs, weight, out=error), -1, out=error)
+    if among is None:
+        error.unflatten(1, (left.shape[1], -1)).addcmul_(left[..., None], right[:, None], value=-1)
+    else:
+        among = among.to(state.device)
+        target = left.index_select(1, among // right.shape[1])
+        target *= right.index_select(1, among % right.shape[1])
+        error.mul_(target.sum(1, keepdim=True)).sub_(target)
+    count = error.numel() / codes.size
+    upstream = (error @ weight[:-1].T).float() / count
+    grad = torch.mm(inputs.T.contiguous(), error, out=weight).float().div_(count)
+    for part, values in ((head.W_U, grad[:-1]), (head.b_U, grad[-1])):
+        part.grad = torch.zeros_like(part) if part.grad is None else part.grad
+        part.grad.scatter_(-1, ids.expand_as(values), values)
+    return upstream

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from fwh_mi.backends.devices import training_dtype
 from fwh_mi.errors import DivergedError
 from fwh_mi.results import Recipe, Step
 from fwh_mi.settings import Training
-from fwh_mi.toys.build import build_model, initial_scales
+from fwh_mi.toys.build import LARGE_TABLE_ROWS, build_model, initial_scales
 from fwh_mi.toys.gap import Gap, GapMeter
 from fwh_mi.toys.gradient import Batch, backpropagate, make_batch
 from fwh_mi.toys.muon import Muon
@@ -27,19 +28,31 @@ from fwh_mi.worlds.world import World
 
 # Peak rates at d_model 120. They shrink with width as the initial weights do.
 MUON_RATE, ADAM_RATE = 1e-2, 2e-3  # A faster unembedding spreads the stream over more dimensions.
-# A joint table's row is seen rarely, so it must move far when it is. A factored one's is not.
-EMBEDDING_RATE = {"joint": 1e-2, "factored": 1e-3}
 MUON_DECAY = 0.3  # Clears out the random start, which about halves the steps needed.
 # A head with fewer outputs than the stream has dimensions is blind to the rest, so no loss clears
 # the random start out of them. Decay on the head makes the factors grow until they drown it.
 HEAD_DECAY = 0.004
 WARM_UP = 10
 ANNEAL_BELOW = 0.2  # Rates fall with the root of the worst factor's open gap, once under this.
-AVERAGE_OVER = 0.1  # The model is a running average over about this share of the steps so far.
 ROUND = 50  # Steps between measurements.
 VALIDATION_TOKENS = 2048
-FEWEST_TOKENS = 1400  # That a step of a joint head is trained on.
+FEWEST_TOKENS = 500  # Likely ones, as counted by the target's perplexity, in a share of a head.
 TRAINING, VALIDATION, TEST, COLUMNS = range(4)
+
+
+class Pace(NamedTuple):
+    """The part of the recipe that depends on the kind of input table."""
+
+    embedding_rate: float
+    muon_momentum: float = 0.9
+    adam_momentum: float = 0.9
+    average_over: float = 0.1  # The model is a running average over about this share of its steps.
+
+
+# A joint table's row is seen rarely, so it must move far when it is. A factored one's is not.
+FACTORED, JOINT = Pace(1e-3), Pace(1e-2)
+# A short memory saves a quarter of a large joint model's steps, and none of a small one's.
+LARGE_JOINT = Pace(7e-3, muon_momentum=0.65, adam_momentum=0.7, average_over=0.05)
 
 
 def stream(seed: int, purpose: int, index: int = 0) -> torch.Generator:
@@ -53,21 +66,24 @@ class Trainer:
         self.dtype = training_dtype(device)
         self.live = placed(build_model(world, settings), device)
         self.model = copy.deepcopy(self.live)
+        self.live.embed.sparse = device == "cpu"
         self.scratch = torch.empty(0, dtype=self.dtype, device=device)
-        self.muon = Muon(self.live, self.dtype)
-        table, head = self.live.embed.W_E, "factored" if self.live.embed.factored else "joint"
+        table, factored = self.live.embed.W_E, self.live.embed.factored
+        large = world.vocab_size > LARGE_TABLE_ROWS
+        self.pace = FACTORED if factored else LARGE_JOINT if large else JOINT
+        self.muon = Muon(self.live, self.dtype, self.pace.muon_momentum)
         taken = {id(weight) for weight in (table, *self.muon.weights)}
         rest = [weight for weight in self.live.parameters() if id(weight) not in taken]
         self.adam = torch.optim.Adam(
             [
-                {"params": [table], "peak": EMBEDDING_RATE[head]},
+                {"params": [table], "peak": self.pace.embedding_rate},
                 {"params": rest, "peak": ADAM_RATE},
             ],
-            betas=(0.9, 0.99),
+            betas=(self.pace.adam_momentum, 0.99),
             eps=1e-10,  # The learnable gap is small, and so are its gradients.
             fused=True,
         )
-        seen = self.live.cfg.d_vocab_out - (len(world.factors) if head == "factored" else 1)
+        seen = self.live.cfg.d_vocab_out - (len(world.factors) if factored else 1)
         default = HEAD_DECAY * max(0, 1 - seen / settings.d_model)
         self.head_decay = default if settings.head_decay is None else settings.head_decay
         self.meter = self.meter_on(VALIDATION, VALIDATION_TOKENS)
@@ -90,8 +106,15 @@ class Trainer:
         scale = anneal * (120 / settings.d_model) ** 0.5
         weights, averages = list(self.live.parameters()), list(self.model.parameters())
         decayed = [self.live.unembed.W_U, self.live.ln_final.w] if self.head_decay else []
+        # Fresh memory of a table's size is slow, so their gradients are cleared in place.
+        tables = [self.live.embed.W_E, self.live.unembed.W_U]
+        cleared = [torch.empty_like(table) for table in tables]
         batches = islice(self._batches(), settings.steps - self.step)
         for batch, among in zip(batches, self._columns(), strict=False):
+            for weight in weights:
+                weight.grad = None
+            for table, gradient in zip(tables, cleared, strict=True):
+                table.grad = gradient.zero_()
             backpropagate(self.live, self.world.codes, batch, self.scratch, among)
             rate = scale * min(1, (self.step + 1) / WARM_UP)
             self.muon.step(rate * MUON_RATE, MUON_DECAY)
@@ -102,9 +125,7 @@ class Trainer:
                 for weight in decayed:
                     weight.mul_(1 - self.head_decay * max(0.5, anneal))
                 for average, weight in zip(averages, weights, strict=True):
-                    average.lerp_(weight, 1 / (1 + AVERAGE_OVER * self.step))
-            for weight in weights:
-                weight.grad = None
+                    average.lerp_(weight, 1 / (1 + self.pace.average_over * self.step))
             self.step += 1
         self.gap = self._measure()
         self.seconds += time.perf_counter() - start
@@ -115,7 +136,9 @@ class Trainer:
             "Muon decay": MUON_DECAY,
             "Adam rate": ADAM_RATE,
             "head decay": round(self.head_decay, 6),
-            "embedding rate": self.adam.param_groups[0]["peak"],
+            "embedding rate": self.pace.embedding_rate,
+            "Muon momentum": self.pace.muon_momentum,
+            "Adam momentum": self.pace.adam_momentum,
             "initial scales": initial_scales(self.world, self.settings),
             "precision": str(self.dtype).removeprefix("torch."),
             "device": self.device,
@@ -169,11 +192,12 @@ class Trainer:
         """For each step of a round, the tokens that a joint head is trained on, or None for all.
 
         A large head is most of a step's work. Finding a faint factor takes all of it, and refining
-        one does not, so a random share is used: about that of the gap that is still open. A sampled
-        label would seldom be in that share.
+        one does not, so a random share is used: about that of the gap that is still open. A share
+        must hold enough of the target's likely tokens, so a sharp one, or a label, needs them all.
         """
         size, generator = self.world.vocab_size, stream(self.settings.seed, COLUMNS, self.step)
-        parts = int(size / max(FEWEST_TOKENS, size * (1 - self.gap.total)))
+        likely = math.exp(self.meter.bayes_loss)
+        parts = int(1 / max(FEWEST_TOKENS / likely, 1 - self.gap.total))
         if parts < 2 or self.live.embed.factored or self.settings.targets == "sampled":
             yield from repeat(None)
         while True:

@@ -26,7 +26,7 @@ from fwh_mi.worlds.world import World
 CONVERGED, STOP = (0.99, 0.95), (0.993, 0.98)
 SETTLED, SETTLING_ROUNDS = 1.05, 4  # Within 5%, over 200 steps.
 TEST_TOKENS = 16_384
-SECONDS_BETWEEN_CHECKPOINTS = 5
+SECONDS_BETWEEN_CHECKPOINTS = 30
 
 
 class NotConvergedWarning(UserWarning):
