@@ -14,6 +14,9 @@ from jaxtyping import install_import_hook
 install_import_hook("fwh_mi", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
 
 import fwh_mi as fwh
+from fwh_mi import cli
+
+cli.tune_process()  # As the first test of a command would, so that all the tests gain.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None)
 hypothesis.settings.load_profile("seeded")

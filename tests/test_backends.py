@@ -420,3 +420,4 @@ def test_gpt2_gives_the_same_study_with_its_weights_unprocessed(gpt2):
     assert fwh.overlap(found["open"], theirs.encode("vary_one")["open"]) > 0.9999
     swaps = [study.swap(found).frame.fillna(0).to_numpy() for study in (ours, theirs)]
     np.testing.assert_allclose(*swaps, atol=2e-3)
+    assert set(ours.runner.taken.values()) == {Fused.name}

@@ -42,7 +42,8 @@ def load_model(
     comes with a model is run.
 
     `device` is auto (a CUDA GPU if there is one), cpu, cuda or mps. Unless `processed`, a
-    HookedTransformer's weights are not folded and centred: it loads sooner, and studies the same.
+    HookedTransformer's weights are not folded and centred, and lie transposed in memory: it loads
+    and runs sooner, and studies the same.
 
         >>> load_model("EleutherAI/pythia-70m", revision="step1000")
     """
@@ -72,7 +73,8 @@ def load_model(
         if hooked:
             stock = HookedTransformer
             load = stock.from_pretrained if processed else stock.from_pretrained_no_processing
-            return load(source, hf_model=weights, device=target).eval()
+            model = load(source, hf_model=weights, device=target).eval()
+            return model if processed else _laid_out(model)
         options = {"device": target, "dtype": kind, "revision": revision}
         bridge = TransformerBridge.boot_transformers(source, hf_model=weights, **options)
         bridge.cfg.model_name += f"@{revision}" if revision else ""
@@ -84,6 +86,15 @@ def count_layers(name: str | Path, revision: str | None = None) -> int:
     with _loading(name):
         config = _config(_resolve(name, revision)[0], revision)
         return int(config.get_text_config().num_hidden_layers)
+
+
+def _laid_out(model: Model) -> Model:
+    """With each output's weights together in memory, which the quickest products need."""
+    for name, weight in model.named_parameters():
+        if name.endswith(("W_Q", "W_K", "W_V", "W_O", "W_in", "W_gate", "W_out", "W_U")):
+            inputs = weight.data.flatten(0, 1) if name.endswith("W_O") else weight.data
+            weight.data = inputs.mT.contiguous().mT.view(weight.shape)
+    return model
 
 
 def _require_room(
