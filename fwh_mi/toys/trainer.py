@@ -51,8 +51,8 @@ class Pace(NamedTuple):
 
 # A joint table's row is seen rarely, so it must move far when it is. A factored one's is not.
 FACTORED, JOINT = Pace(1e-3), Pace(1e-2)
-# A short memory saves a quarter of a large joint model's steps, and none of a small one's.
-LARGE_JOINT = Pace(7e-3, muon_momentum=0.65, adam_momentum=0.7, average_over=0.05)
+# With a large table a shorter memory saves a transformer a third of its steps. It slows an LSTM.
+LARGE_JOINT = Pace(7e-3, muon_momentum=0.8, adam_momentum=0.7, average_over=0.05)
 
 
 def stream(seed: int, purpose: int, index: int = 0) -> torch.Generator:
@@ -69,7 +69,7 @@ class Trainer:
         self.live.embed.sparse = device == "cpu"
         self.scratch = torch.empty(0, dtype=self.dtype, device=device)
         table, factored = self.live.embed.W_E, self.live.embed.factored
-        large = world.vocab_size > LARGE_TABLE_ROWS
+        large = world.vocab_size > LARGE_TABLE_ROWS and settings.arch == "transformer"
         self.pace = FACTORED if factored else LARGE_JOINT if large else JOINT
         self.muon = Muon(self.live, self.dtype, self.pace.muon_momentum)
         taken = {id(weight) for weight in (table, *self.muon.weights)}
