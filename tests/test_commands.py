@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import fwh_mi as fwh
 from fwh_mi import gpt2_axes, storage, toy
+from fwh_mi.report import shared
 from fwh_mi.runs.folder import run_folder
 from fwh_mi.runs.toy_verdict import verdict
 
@@ -87,6 +88,12 @@ def test_the_verdict_follows_the_numbers(finished):
     assert answers == {"separate": True, "patching": True, "belief": False}
     assert "No: the worst R² inside is 0.40" in words
     assert not verdict(results | {"leaks": [[1, 0.3], [0, 1]]})[0]["separate"]
+
+
+def test_no_steering_curve_leaves_its_axes(finished):
+    results = results_of(finished)
+    results["steering"]["ridge"]["curve"][-1]["effect"] = 50
+    assert all(axes.get_ylim()[1] > 50 for axes in shared.steering(results).content.axes)
 
 
 def test_a_finished_run_is_never_overwritten_unasked(finished, capsys):

@@ -116,6 +116,7 @@ def steering(results: ToyResults | AxesResults) -> Section:
         )
         axes.axhline(1, color=plots.GREY, linewidth=0.8, linestyle=":")
         axes.sharey(grid[0, 0])
+        axes.autoscale(axis="y")  # Sharing takes the first panel's limits, which may be too tight.
         axes.set(xscale="log", xlabel="Strength", ylabel="Effect")
         axes.set_xticks(STRENGTHS, [f"{strength:g}" for strength in STRENGTHS])
         axes.minorticks_off()

@@ -122,7 +122,7 @@ def _training(results: ToyResults) -> Section:
 
 
 def _variance(results: ToyResults) -> Section:
-    figure, grid = plots.panels(1, 1 + bool(results["chance"]), 4.4, 3.1)
+    figure, grid = plots.panels(1, 1 + bool(results["chance"]), 5, 3.1)
     left, right = grid[0, [0, -1]]
     predicted, untrained = results["predicted"], results["untrained"]
     factored, joint = predicted["factored"], predicted["joint"]
@@ -159,7 +159,7 @@ def _variance(results: ToyResults) -> Section:
             ylabel="Overlap between factors",
             ylim=(-0.02, 1),
         )
-        right.legend(frameon=False, fontsize=7)
+        right.legend(frameon=False, fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
     return Section(
         "Dimensions and overlap",
         figure,
@@ -190,6 +190,7 @@ def _beliefs(results: ToyResults, beliefs: dict[str, Beliefs]) -> Section:
             if offset:
                 axes.sharex(grid[n // columns * 2, n % columns])
                 axes.sharey(grid[n // columns * 2, n % columns])
+                axes.autoscale()
     return Section(
         "Beliefs",
         figure,

@@ -25,7 +25,7 @@ def verdict(results: ToyResults) -> tuple[Answers, str]:
     title = "One factor" if alone else title if answers["separate"] else "Entangled"
     separate = (
         f"Are the subspaces separate? {yes['separate']}: two of them overlap by {overlap:.2f} at "
-        f"most, and one factor causes at most {leak:.0%} as much movement in another's subspace as "
+        f"most, and one factor causes at most {leak:.1%} as much movement in another's subspace as "
         "that one's own factor does. "
     )
     spilt = f", but with collateral {encode['collateral']:.2f}" * (encode["collateral"] > spill)
