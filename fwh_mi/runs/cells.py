@@ -1,5 +1,6 @@
 """Running a sweep's cells, here or on Dask. A cell is keyed by all that decides its result."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -82,6 +83,7 @@ def _here(cells: list[Cell], device: str, out: Path) -> Iterator[tuple[Cell, Out
             outcome = compute(cell.config, cell.path(out).with_suffix(""), device)
         except Exception as error:
             outcome = error.with_traceback(None)
+        gc.collect()  # A model refers to itself, and the commands seldom search for such garbage.
         yield cell, outcome
 
 
