@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -54,6 +54,11 @@ def batches(tokens: Int[Tensor, "row pos"], lengths: Int[Tensor, " row"]) -> Ite
         new = len(Prefixes.of(tokens[rows], lengths[rows]).place) / len(rows)
         most = min(BATCH_TOKENS / int(lengths[rows].max()), BATCH_PREFIXES / new)
         yield from rows.split(max(1, int(most)))
+
+
+def rows_at(x: Float[Tensor, "node *rest"], index: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
+    """`x[index]`, but several times sooner, since whole rows are copied."""
+    return x.index_select(0, index.flatten().to(x.device)).unflatten(0, index.shape)
 
 
 def _dictionary_order(tokens: Int[Tensor, "row pos"]) -> Int[Tensor, " row"]:

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fwh_mi.backends import fused
 from fwh_mi.backends.kept import Kept
-from fwh_mi.backends.prefixes import Prefixes
+from fwh_mi.backends.prefixes import Prefixes, rows_at
 from fwh_mi.backends.products import affine
 from fwh_mi.backends.protocol import Model, Resume, Weigh
 from fwh_mi.geometry.edit import Change
@@ -58,7 +58,7 @@ class Fused:
         def resume(rows: Tensor, site: Site, stream: Tensor, change: Change) -> Tensor:
             x, where = change(stream), positions[rows].to(self.device)
             for n in range(site.depth, last):
-                earlier = _rows(keys[n], prefixes.node[rows, : positions[rows].max() + 1])
+                earlier = rows_at(keys[n], prefixes.node[rows, : positions[rows].max() + 1])
                 x = fused.block(model.blocks[n], x, where, self._attend(earlier, where))
             return x
 
@@ -111,8 +111,8 @@ class Fused:
         def attend(qkv: Tensor) -> Tensor:
             nonlocal latest
             latest = qkv
-            mixed = fused.attention(_rows(qkv, node), fused.attention_scale(model))
-            return _rows(mixed.flatten(0, 1), place)
+            mixed = fused.attention(rows_at(qkv, node), fused.attention_scale(model))
+            return rows_at(mixed.flatten(0, 1), place)
 
         if start is None:
             first, x = 0, fused.embed(model, tokens.to(self.device).flatten()[place], positions)
@@ -122,8 +122,3 @@ class Fused:
         for n, layer in enumerate(model.blocks[first:blocks], first + 1):
             x = fused.block(layer, x, positions, attend, wanted if n == blocks else slice(None))
             yield n, x, latest
-
-
-def _rows(x: Float[Tensor, "node *rest"], index: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
-    """`x[index]`, but several times sooner, since whole rows are copied."""
-    return x.index_select(0, index.flatten().to(x.device)).unflatten(0, index.shape)

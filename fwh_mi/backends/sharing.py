@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from fwh_mi.backends.kept import Kept
 from fwh_mi.backends.plain import Plain, at, changing, collect
-from fwh_mi.backends.prefixes import Prefixes
+from fwh_mi.backends.prefixes import Prefixes, rows_at
 from fwh_mi.backends.products import affine
 from fwh_mi.backends.protocol import Caching, Resume
 from fwh_mi.backends.state import device_of, overriding
@@ -61,8 +61,7 @@ class Products(TorchFunctionMode):
             result = compute(distinct[None] if x.ndim == 3 else distinct)
 
         def spread(y: Tensor) -> Tensor:
-            rows = y.flatten(0, -2).index_select(0, prefixes.node.flatten())
-            return rows.unflatten(0, x.shape[:-1])
+            return rows_at(y.flatten(0, -2), prefixes.node.reshape(x.shape[:-1]))
 
         return (spread(result[0]), *result[1:]) if isinstance(result, tuple) else spread(result)
 

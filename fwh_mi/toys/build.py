@@ -28,9 +28,8 @@ class CompositeEmbed(Embed):
     def __init__(self, cfg: HookedTransformerConfig, codes: Codebook, factored: bool) -> None:
         super().__init__(cfg)
         self.codes, self.factored = codes, factored
-        self.sparse = (
-            False  # As in `nn.Embedding`: the gradient holds only the rows that were read.
-        )
+        # As in `nn.Embedding`: if set, the gradient holds only the rows that were read.
+        self.sparse = False
 
     def forward(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         bos = self.codes.bos
