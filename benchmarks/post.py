@@ -82,6 +82,8 @@ def _figures(
         errors = y[test] - inside[test] @ torch.linalg.pinv(inside[fit]) @ y[fit]
         return float(1 - errors.square().sum() / (y[test] - y[test].mean(0)).square().sum())
 
-    before, after = (np.mean(list(map(r2, each, beliefs))) for each in (bases, gram_schmidt(bases)))
+    before, after = (
+        np.mean(list(map(r2, each, beliefs, strict=True))) for each in (bases, gram_schmidt(bases))
+    )
     cosine = np.mean([torch.linalg.svdvals(a.T @ b)[0] for a, b in combinations(bases, 2)])
     return np.array([before, cosine, after - before])

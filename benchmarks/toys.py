@@ -152,7 +152,7 @@ def _stock_loss(
     if not model.embed.factored:
         return cross_entropy(logits, tokens[:, 1:].flatten())
     parts, labels = logits.split(world.codes.alphabets, -1), subtokens.flatten(0, 1).unbind(-1)
-    return torch.stack(list(map(cross_entropy, parts, labels))).sum()
+    return torch.stack(list(map(cross_entropy, parts, labels, strict=True))).sum()
 
 
 def _stock_step(

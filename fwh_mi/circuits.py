@@ -7,7 +7,7 @@ from functools import cached_property
 import pandas as pd
 import torch
 
-from fwh_mi.backends.state import evaluating
+from fwh_mi.backends.state import measuring
 from fwh_mi.errors import InputError, require, require_range
 from fwh_mi.estimators.gradients import Responses
 from fwh_mi.estimators.linear import per_value
@@ -41,7 +41,7 @@ class Circuits(Fitting):
         for name in (names := self.design.names(factors)):
             if name not in self._readouts:
                 sample = self.readings.fit[name]
-                with evaluating(self.runner.backend):
+                with measuring(self.runner.backend):
                     batch = levers.fitting_batch(
                         self.runner, self.readings, name, READOUT_PAIRS, self.seed
                     )
@@ -87,7 +87,7 @@ class Circuits(Fitting):
         for name in self.design.names(factors):
             size = readings.fit[name].rank if rank is None else rank
             require_range("rank", size, 1, readings.x.shape[-1])
-            with evaluating(self.runner.backend):
+            with measuring(self.runner.backend):
                 batch = levers.fitting_batch(self.runner, readings, name, LEVER_PAIRS, self.seed)
                 basis = self._responding(name, levers.responses(batch, readings)).lever(size)
                 basis = levers.refined(batch, readings, basis, self.seed) if refine else basis

@@ -1,6 +1,5 @@
 """What the three commands share: flags in, one line and an exit code out."""
 
-import atexit
 import ctypes
 import gc
 import io
@@ -10,7 +9,6 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
-from typing import TypeVar
 
 import tyro
 
@@ -23,10 +21,9 @@ BRIEF_SPINNING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1"}
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD. By default it hands a freed tensor's pages back,
 # and the next tensor waits for fresh ones. An old glibc refuses the last, and keeps the one before.
 REUSE_MEMORY = ((-1, 2**29), (-3, 2**25), (-3, 2**26))
-Flags = TypeVar("Flags")
 
 
-def run(
+def run[Flags](
     name: str, flags: type[Flags], command: Callable[[Flags], int], argv: Sequence[str] | None
 ) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes cannot hold every character.
@@ -48,13 +45,12 @@ def tune_process() -> None:
         os.environ.setdefault(variable, value)
     # A full search for garbage walks all that torch and transformers import, so make it rare.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":
         for option, size in REUSE_MEMORY:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def _parse(name: str, flags: type[Flags], argv: Sequence[str] | None) -> Flags:
+def _parse[Flags](name: str, flags: type[Flags], argv: Sequence[str] | None) -> Flags:
     style = (tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff, tyro.conf.UseAppendAction)
     try:
         with redirect_stderr(io.StringIO()) as complaint:

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from fwh_mi.backends.inspection import fingerprint
 from fwh_mi.backends.prefixes import distinct
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of, reader_of
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import fingerprint
 from fwh_mi.data.design import Design
 from fwh_mi.data.layout import Layout, Text
 from fwh_mi.data.utterances import Utterance
@@ -117,7 +117,9 @@ def _discovered(
     x = runner.read_all()[site] if x is None else x
     join = not facts.reads_text if join_products is None else join_products
     centre = facts.ignores_mean and site.centrable
-    readings = Readings(design, site, x, centre, facts.name, fingerprint(runner.backend), seed)
+    readings = Readings(
+        design, site, x, centre, facts.name, fingerprint(runner.backend, site), seed
+    )
     means, ordinary = readings.x.mean(0), readings.x.norm(dim=-1) <= readings.sinks.norm
     half = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)) % 2 == 0
     rows = readings.x - means  # Each position has its own mean, or position would be a factor.

@@ -4,12 +4,9 @@ from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from types import UnionType
-from typing import TYPE_CHECKING
 
 import psutil
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
+lazy from pydantic import ValidationError
 
 
 class InputError(ValueError):
@@ -77,7 +74,7 @@ def shortened(text: object, most: int) -> str:
     return plain if len(plain) <= most else f"{plain[: most // 2]}…{plain[1 - most // 2 :]}"
 
 
-def first_problem(error: "ValidationError") -> str:
+def first_problem(error: ValidationError) -> str:
     """A pydantic error as one line."""
     # A misspelt key also leaves one missing, but only the first says what was typed.
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")

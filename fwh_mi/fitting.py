@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial, wraps
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, Self
 
 from jaxtyping import Float
 from torch import Tensor
 
+from fwh_mi.backends.inspection import fingerprint
 from fwh_mi.backends.prefixes import distinct
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import fingerprint
 from fwh_mi.data.design import Design, require_design
 from fwh_mi.errors import NoEvidenceWarning, require, require_range
 from fwh_mi.estimators import linear
@@ -27,12 +27,8 @@ from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import patching
 from fwh_mi.scores.bench import Bench, draw_pairs, tokens_rerun
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Kind = TypeVar("Kind", bound="Fitting")
 
-
-def current(
+def current[Kind: Fitting, **Arguments, Result](
     method: Callable[Concatenate[Kind, Arguments], Result],
 ) -> Callable[Concatenate[Kind, Arguments], Result]:
     @wraps(method)
@@ -76,7 +72,7 @@ class Fitting:
         require_range("pairs", self.pairs, 2, 10**6)
         centre = facts.ignores_mean and site.centrable
         self.readings = Readings(
-            design, site, x, centre, facts.name, fingerprint(runner.backend), seed
+            design, site, x, centre, facts.name, fingerprint(runner.backend, site), seed
         )
 
     @classmethod

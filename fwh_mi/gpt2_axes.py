@@ -16,6 +16,16 @@ from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require, require_range
 from fwh_mi.results import AxesResults, Unlabelled
 from fwh_mi.settings import METHOD
+lazy from fwh_mi.backends.loading import count_layers, load_weights
+lazy from fwh_mi.backends.products import laid_out
+lazy from fwh_mi.backends.registry import reader_of
+lazy from fwh_mi.data.examples import examples_design
+lazy from fwh_mi.report.axes_page import write_axes_report, write_discovery_report
+lazy from fwh_mi.report.summaries import axes_summary, discovery_summary
+lazy from fwh_mi.report.terminal import show, working
+lazy from fwh_mi.runs import folder
+lazy from fwh_mi.runs.axes_study import study_axes, study_unlabelled
+lazy from fwh_mi.runs.folder import run_folder
 
 # The flags, besides the files, that decide what a run holds.
 EXTRAS = ("patching", "sign_free", "trace", "discover")
@@ -98,11 +108,6 @@ def command(flags: Flags) -> int:
     out = flags.out or Path("runs", f"axes-{storage.fingerprint(config)[:6]}")
     storage.require_writable(out)
 
-    from fwh_mi.backends.loading import count_layers
-    from fwh_mi.report.summaries import axes_summary, discovery_summary
-    from fwh_mi.report.terminal import show, working
-    from fwh_mi.runs.folder import run_folder
-
     require_range("layer", layer or 0, 0, count_layers(flags.model, flags.revision) - 1)
     with run_folder(out, config, flags.overwrite) as work, working(f"Studying {flags.model}"):
         if not work.finished:
@@ -121,16 +126,8 @@ def _study(
     reports: Path,
 ) -> AxesResults | Unlabelled:
     """Writes everything but the results themselves."""
-    from fwh_mi.backends.loading import load_model
-    from fwh_mi.backends.registry import reader_of
-    from fwh_mi.data.examples import examples_design
-    from fwh_mi.report.axes_page import write_axes_report, write_discovery_report
-    from fwh_mi.runs import folder
-    from fwh_mi.runs.axes_study import study_axes, study_unlabelled
 
-    model = load_model(
-        flags.model, flags.device, dtype=flags.dtype, revision=flags.revision, processed=False
-    )
+    model = laid_out(load_weights(flags.model, flags.device, flags.dtype, flags.revision))
     if isinstance(data, list):
         unlabelled, found = study_unlabelled(model, data, layer, flags.seed)
         folder.save_subspaces(reports / "subspaces" / "discovered", found)

@@ -5,10 +5,10 @@ A figure that is undefined is NaN here, and null in the file.
 
 from typing import NamedTuple, NotRequired, TypedDict
 
-Cells = list[list[float]]
-Plain = str | int | float | bool | None
-Angles = dict[str, list[dict[str, Plain]]]  # For each kind of probe, a row for each factor.
-Recipe = dict[str, Plain | dict[str, float]]
+type Cells = list[list[float]]
+type Plain = str | int | float | bool | None
+type Angles = dict[str, list[dict[str, Plain]]]  # For each kind of probe, a row for each factor.
+type Recipe = dict[str, Plain | dict[str, float]]
 
 
 class FactorScores(TypedDict):
@@ -253,7 +253,7 @@ class Scored(TypedDict):
     checks: list[Judged]
 
 
-Row = dict[str, object]
+type Row = dict[str, object]
 """One cell of a sweep: its settings and its headline figures, which differ by kind of cell."""
 
 

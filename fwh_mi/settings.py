@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
+
+lazy from pydantic import TypeAdapter, ValidationError
 
 from fwh_mi.errors import InputError, first_problem, require, require_memory, require_range
 
@@ -18,12 +20,10 @@ MAX_COUPLED_SIZE = 12_000
 MAX_CONTEXT = 1024
 MAX_WIDTH = 4096
 DEFAULT_JOINT_VOCABULARY = 11_664  # The standard world at 8 factors.
-Settings = TypeVar("Settings")
 
 
-def validated(kind: type[Settings], values: Mapping[str, object]) -> Settings:
+def validated[Settings](kind: type[Settings], values: Mapping[str, object]) -> Settings:
     """From a user's values. Keys that `kind` lacks are ignored."""
-    from pydantic import TypeAdapter, ValidationError
 
     for key, value in values.items():  # pydantic would take true for 1.
         require(not isinstance(value, bool), f"{key} cannot be {str(value).lower()}")

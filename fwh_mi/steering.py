@@ -3,9 +3,9 @@
 import html
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from fwh_mi.backends.protocol import Hook, Model
 from fwh_mi.backends.registry import backend_of
@@ -19,9 +19,6 @@ from fwh_mi.scores.doses import advice, dose_figure
 from fwh_mi.scores.tables import Plotted, Table
 from fwh_mi.scores.tuning import BUDGET, default_layers, tuned
 from fwh_mi.study import Study
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,7 +42,7 @@ class Tuning(Plotted):
         """Greedy text after held-out prompts, without steering and at the best setting."""
         return Table("Sample generations", pd.DataFrame(self.results["samples"]))
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         return dose_figure(self.results)
 
     def _repr_html_(self) -> str:

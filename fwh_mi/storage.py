@@ -9,17 +9,19 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
+
+lazy from filelock import FileLock, Timeout
+lazy from safetensors import SafetensorError, safe_open
+lazy from safetensors.torch import save
+lazy from torch import Tensor
 
 from fwh_mi.errors import InputError, require
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, MODEL, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
 RESULTS, REPORT, LOCK = "results.json", "report.html", ".fwh_mi.lock"
-Json: TypeAlias = Any  # Whatever a file turns out to hold.
+type Json = Any  # Whatever a file turns out to hold.
 
 
 def fingerprint(content: Json) -> str:
@@ -56,7 +58,6 @@ def require_writable(folder: Path) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One process at a time. The lock is the system's, so it ends however the process does."""
-    from filelock import FileLock, Timeout
 
     require_writable(folder)
     try:
@@ -108,7 +109,6 @@ def read_json(path: Path, kind: str) -> Json:
 
 def holds(path: Path, kind: str) -> bool:
     """Whether this is a file of ours, of that kind, in any format."""
-    from safetensors import SafetensorError, safe_open
 
     with suppress(OSError, ValueError, AttributeError, SafetensorError):
         if path.suffix == ".json":
@@ -129,10 +129,9 @@ def require_replaceable(path: Path, kind: str, ours: bool | None = None) -> None
 
 
 def write_tensors(
-    path: Path, kind: str, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, object]
+    path: Path, kind: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, object]
 ) -> None:
     """Metadata that is not text is stored as JSON."""
-    from safetensors.torch import save
 
     header = {
         key: value if isinstance(value, str) else json.dumps(value)
@@ -142,8 +141,7 @@ def write_tensors(
     write_bytes(path, save(plain, header))
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, str]]:
-    from safetensors import SafetensorError, safe_open
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, str]]:
 
     with reading(path, kind, SafetensorError), safe_open(path, "pt") as file:
         metadata = _unstamped(path, kind, file.metadata() or {})

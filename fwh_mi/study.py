@@ -192,7 +192,7 @@ class Study(Circuits):
         return Table("Share of held-out rows whose preferred answer flips", frame)
 
     @current
-    def transfer(self, target: "Study", subspaces: object = None) -> Table:
+    def transfer(self, target: Study, subspaces: object = None) -> Table:
         """How this study's subspaces fare in `target`, a study of another design or layer.
 
         Factors are matched by name, unless each study has only one. `cosine` and `overlap` are with

@@ -10,6 +10,13 @@ from tyro.conf import Positional
 from fwh_mi import cli, storage
 from fwh_mi.errors import printable, require_range
 from fwh_mi.results import SweepResults
+lazy from fwh_mi.report.sweep_page import write_sweep_report
+lazy from fwh_mi.report.terminal import show
+lazy from fwh_mi.runs.cells import Cell, run_cells
+lazy from fwh_mi.runs.folder import sweep_folder
+lazy from fwh_mi.runs.grids import points
+lazy from fwh_mi.runs.rows import row
+lazy from fwh_mi.runs.scoreboard import scoreboard
 
 CELL_FAILED = 1
 
@@ -35,19 +42,11 @@ class Flags:
 
 
 def command(flags: Flags) -> int:
-    from fwh_mi.runs.grids import points
 
     if flags.seeds is not None:
         require_range("seeds", flags.seeds, 1, 1000)
     chosen = points(flags.name, flags.seed, flags.seeds)
     storage.require_writable(flags.out)
-
-    from fwh_mi.report.sweep_page import write_sweep_report
-    from fwh_mi.report.terminal import show
-    from fwh_mi.runs.cells import Cell, run_cells
-    from fwh_mi.runs.folder import sweep_folder
-    from fwh_mi.runs.rows import row
-    from fwh_mi.runs.scoreboard import scoreboard
 
     def log(line: str) -> None:
         print(printable(line), flush=True)

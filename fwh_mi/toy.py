@@ -9,6 +9,14 @@ from pathlib import Path
 from fwh_mi import cli, storage
 from fwh_mi.errors import require
 from fwh_mi.settings import METHOD, Analysis, Training, WorldSettings
+lazy from fwh_mi.report.summaries import toy_summary
+lazy from fwh_mi.report.terminal import show
+lazy from fwh_mi.report.toy_page import write_toy_report
+lazy from fwh_mi.runs import folder
+lazy from fwh_mi.runs.toy_study import study_toy
+lazy from fwh_mi.toys.run import describe, load_run
+lazy from fwh_mi.toys.training import NotConvergedWarning, train
+lazy from fwh_mi.worlds.specs import make_world
 
 
 @dataclass(frozen=True)
@@ -38,15 +46,6 @@ def command(flags: Flags) -> int:
             flags.training.head_for(flags.process.alphabets(), flags.process.world == "independent")
     if flags.out:
         storage.require_writable(flags.out)
-
-    from fwh_mi.report.summaries import toy_summary
-    from fwh_mi.report.terminal import show
-    from fwh_mi.report.toy_page import write_toy_report
-    from fwh_mi.runs import folder
-    from fwh_mi.runs.toy_study import study_toy
-    from fwh_mi.toys.run import describe, load_run
-    from fwh_mi.toys.training import NotConvergedWarning, train
-    from fwh_mi.worlds.specs import make_world
 
     run = load_run(flags.run, flags.device) if flags.run else None
     world, settings = (

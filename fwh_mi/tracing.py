@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
@@ -16,9 +16,7 @@ from fwh_mi.geometry.site import Site
 from fwh_mi.results import Traced
 from fwh_mi.scores.tables import Plotted
 from fwh_mi.scores.tracing import traced
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fwh_mi.scores.plots import trace_figure
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,8 +30,7 @@ class Trace(Plotted):
         patched = self.frame.dropna(subset="patched")
         return patched if len(patched) else self.frame
 
-    def plot(self) -> "Figure":
-        from fwh_mi.scores.plots import trace_figure
+    def plot(self) -> Figure:
 
         return trace_figure(self.results)
 

@@ -7,11 +7,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import hypothesis
 import pytest
+import shapes
 import torch
-from jaxtyping import install_import_hook
 
-# Every call's annotations, shapes included, are checked as the tests run.
-install_import_hook("fwh_mi", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
+shapes.check("fwh_mi")
+
+from planted import lens_model
 
 import fwh_mi as fwh
 from fwh_mi import cli
@@ -71,14 +72,11 @@ def bridge(small_folder):
 
 @pytest.fixture(scope="session")
 def hooked(small_folder):
-    """A random HookedTransformer of the same shape."""
-    from transformer_lens import HookedTransformer
+    """A random model of the same shape, of TransformerLens's own blocks."""
     from transformers import AutoTokenizer
 
-    torch.manual_seed(0)
     config = {"n_layers": 3, "d_model": 32, "d_head": 8, "n_ctx": 48, "act_fn": "gelu_new"}
-    tokenizer = AutoTokenizer.from_pretrained(small_folder)
-    return HookedTransformer(config | {"device": "cpu"}, tokenizer).eval()
+    return lens_model(config | {"d_vocab": 50257}, AutoTokenizer.from_pretrained(small_folder))
 
 
 @pytest.fixture(scope="session")

@@ -3,20 +3,31 @@
 import torch
 
 import fwh_mi as fwh
+from fwh_mi.backends.lens import HOOKED
 
 SITE, AXES = "blocks.0.hook_resid_post", torch.eye(12)
 
 
-def embedding_model(table, unembedding):
-    """A HookedTransformer whose stream is `table[token]`, and whose logits are linear in it."""
-    from transformer_lens import HookedTransformer
+def lens_model(config, tokenizer=None):
+    """A random HookedTransformer or, on TransformerLens 4, the native bridge that replaced it."""
+    import transformer_lens
 
+    torch.manual_seed(0)
+    config = {"n_heads": config["d_model"] // config["d_head"], "device": "cpu"} | config
+    if HOOKED:
+        return transformer_lens.HookedTransformer(config, tokenizer).eval()
+    return transformer_lens.TransformerBridge.boot_native(config, tokenizer).eval()
+
+
+def embedding_model(table, unembedding):
+    """A model whose stream is `table[token]`, and whose logits are linear in it."""
     sizes = {"d_vocab": len(table), "d_model": table.shape[1], "d_vocab_out": unembedding.shape[1]}
     plain = {"n_layers": 1, "d_head": 1, "n_ctx": 4, "attn_only": True, "normalization_type": None}
-    model = HookedTransformer(sizes | plain | {"device": "cpu"})
+    model = lens_model(sizes | plain)
     for weight in model.parameters():
         weight.data.zero_()
-    model.embed.W_E.data, model.unembed.W_U.data = table.float(), unembedding.float()
+    model.W_E.data.copy_(table)
+    model.W_U.data.copy_(unembedding)
     return model
 
 

@@ -1,6 +1,5 @@
 """One contract for every backend, and every shortcut against the model's own forward pass."""
 
-import copy
 import inspect
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,46 +8,26 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from families import FAMILIES, WORDS, adapted, family, shaken
+from planted import lens_model
 from torch.testing import assert_close
-from transformer_lens import HookedTransformer
-from transformer_lens.components.mlps.mlp import MLP
 from transformer_lens.model_bridge import TransformerBridge
 
 import fwh_mi as fwh
-from fwh_mi.backends import fused, kept, products
+from fwh_mi.backends import kept, products
+from fwh_mi.backends.lens import HOOKED
 from fwh_mi.backends.plain import Plain
 from fwh_mi.backends.protocol import Backend
 from fwh_mi.backends.registry import backend_of
-from fwh_mi.backends.replay import Fused
 from fwh_mi.backends.sharing import Shared
 from fwh_mi.hooks import ablate, activations, applied, patch, steer
 from fwh_mi.settings import Training
 from fwh_mi.toys.build import build_model
 
-SITE, WORDS = "blocks.0.hook_resid_post", 64
+needs_hooked = pytest.mark.skipif(not HOOKED, reason="TransformerLens 4 has no HookedTransformer")
+SITE = "blocks.0.hook_resid_post"
 PARTS = ["hook_resid_pre", "hook_resid_post", "hook_attn_out", "hook_mlp_out", "attn.hook_z[1]"]
-SIZES = {"vocab_size": WORDS, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
-LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "pad_token_id": None}
-FAMILIES = {
-    "gpt2": {},
-    "gpt_neox": {"intermediate_size": 48},
-    "gptj": {"rotary_dim": 4},
-    "gpt_neo": {"attention_types": [[["local", "global", "local"], 1]], "window_size": 3},
-    "llama": LLAMA,
-    "qwen3": LLAMA | {"head_dim": 8},
-    "mistral": LLAMA | {"sliding_window": 3},
-    "mixtral": LLAMA | {"num_local_experts": 3},
-    "gemma2": LLAMA | {"head_dim": 8, "sliding_window": 3, "final_logit_softcapping": 2.0},
-    "granite": LLAMA | {"logits_scaling": 4.0, "residual_multiplier": 0.5},
-    "cohere": LLAMA | {"logit_scale": 0.3},
-    "phi": LLAMA,
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False},
-    "bloom": {},
-    "mpt": {},
-    "falcon": {"alibi": True},
-    "mamba": {"state_size": 4},
-}
-HOOKED = {
+LENS_MODELS = {
     "gelu": {"act_fn": "gelu_new"},
     "neox": {"positional_embedding_type": "rotary", "rotary_dim": 4, "parallel_attn_mlp": True},
     "llama": {
@@ -62,14 +41,9 @@ HOOKED = {
 }
 
 
-def family(name, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **SIZES | FAMILIES[name] | changes)
-    return shaken(transformers.AutoModelForCausalLM.from_config(config))
-
-
 def hooked_like(name, **changes):
-    torch.manual_seed(0)
+    if name in ("local", "alibi") and not HOOKED:
+        pytest.skip("only a HookedTransformer has this")
     shape = {
         "n_layers": 3,
         "d_model": 32,
@@ -78,14 +52,7 @@ def hooked_like(name, **changes):
         "d_vocab": WORDS,
         "act_fn": "gelu",
     }
-    return shaken(HookedTransformer(shape | {"device": "cpu"} | HOOKED[name] | changes))
-
-
-def shaken(model):
-    """Stock initial weights are too small for attention to matter."""
-    for weight in model.parameters():
-        weight.data += 0.15 * torch.randn_like(weight)
-    return model.eval()
+    return shaken(lens_model(shape | LENS_MODELS[name] | changes))
 
 
 def design_of(words=WORDS, longest=9):
@@ -174,35 +141,69 @@ def test_a_backend_keeps_the_contract(backend):
 @pytest.mark.parametrize("part", PARTS)
 def test_every_class_gives_its_own_results_at_every_site(any_model, part):
     taken = check_against_own_pass(any_model, f"blocks.1.{part}")
-    assert Plain.name not in taken.values()
+    assert taken["reading"] == taken["scoring"] == Shared.name
 
 
 def test_a_recurrent_model_gives_its_own_results(lstm):
-    assert set(check_against_own_pass(lstm).values()) == {Plain.name}
+    assert check_against_own_pass(lstm)["resuming"] == Plain.name
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_gives_its_own_results_and_takes_every_shortcut_that_it_can(name):
     taken = check_against_own_pass(family(name))
     plain = {job for job, route in taken.items() if route == Plain.name}
-    assert plain == ({"resuming"} if name == "mamba" else set())
+    assert plain == ({"resuming"} if name in ("mamba", "qwen3_5_text") else set())
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in FAMILIES if name not in ("mamba", "granite", "opt")]
-)
-def test_a_blocks_parts_sum_to_what_it_adds(name):
-    sites = [f"blocks.1.{part}" for part in PARTS]
-    found = activations(family(name), design_of().tokens[:2], sites)
-    pre, post, attention, mlp, head = map(found.get, sites)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_blocks_parts_sum_to_what_it_adds_or_are_refused(name):
+    model, sites = family(name), [f"blocks.1.{part}" for part in PARTS]
+    if name in ("mamba", "opt", "gemma4", "gemma4_text"):
+        with pytest.raises(fwh.InputError, match="use hook_resid_post"):
+            activations(model, design_of().tokens[:2], sites)
+        return
+    pre, post, attention, mlp, head = map(
+        activations(model, design_of().tokens[:2], sites).get, sites
+    )
     assert_close(pre + attention + mlp, post, atol=1e-4, rtol=1e-4)
     assert head.shape == (2, 9, 8)
+    check_against_own_pass(model, "blocks.1.hook_mlp_out")
+    study = fwh.Study(model, design_of(), 1, pairs=4)
+    shares = study.writers(study.encode("vary_one", factors="open"), confirm=1)["share"]
+    assert shares.sum() == pytest.approx(1, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", HOOKED)
-def test_each_hooked_transformer_gives_its_own_results(name):
-    route = Shared if name in ("local", "alibi") else Fused
-    assert set(check_against_own_pass(hooked_like(name)).values()) == {route.name}
+def test_heads_are_as_wide_as_their_own_layer_has_them():
+    for layer, width in ((0, 8), (2, 16)):
+        model, site = family("gemma4"), f"blocks.{layer}.attn.hook_z[1]"
+        assert fwh.Study(model, design_of(), site=site).readings.x.shape[-1] == width
+        check_against_own_pass(model, site)
+
+
+@pytest.mark.parametrize("site", [f"blocks.1.{part}" for part in PARTS[1:]])
+def test_an_adapted_model_gives_its_own_results(site):
+    assert set(check_against_own_pass(adapted(), site).values()) == {Shared.name}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", [*FAMILIES, "lens"])
+def test_half_precision_gives_the_study_of_the_same_weights_in_float32(name, dtype):
+    half = (hooked_like("gelu") if name == "lens" else family(name)).to(dtype)
+    whole = hooked_like("gelu") if name == "lens" else family(name)
+    whole.to(dtype).float()
+    ours, wanted = (fwh.Study(model, design_of(), 0, pairs=4) for model in (half, whole))
+    assert_close(ours.readings.x, wanted.readings.x, atol=1e-4, rtol=1e-4)
+    found = wanted.encode("vary_one")
+    np.testing.assert_allclose(ours.swap(found).frame, wanted.swap(found).frame, atol=2e-3)
+    assert fwh.overlap(ours.readout()["open"], wanted.readout()["open"]) > 0.9999
+    assert backend_of(half).embedding().dtype == dtype
+
+
+@pytest.mark.parametrize("name", LENS_MODELS)
+def test_each_model_of_transformer_lens_parts_gives_its_own_results(name):
+    taken = check_against_own_pass(hooked_like(name))
+    assert taken["reading"] == Shared.name
+    assert taken["resuming"] == (Shared.name if HOOKED else Plain.name)
 
 
 @pytest.mark.parametrize("name", ["granite", "cohere", "opt", "mistral"])
@@ -216,11 +217,7 @@ def test_a_bridge_scores_with_its_models_own_head(name, small_folder, tmp_path):
 
 @pytest.mark.parametrize("site", [f"blocks.1.{part}" for part in PARTS[1:]])
 def test_the_same_weights_give_the_same_study_through_each_class(small_folder, bridge, plain, site):
-    from transformer_lens.pretrained.weight_conversions import convert_gpt2_weights
-
-    shape = {"n_layers": 3, "d_model": 32, "d_head": 8, "n_ctx": 48, "act_fn": "gelu_new"}
-    hooked = HookedTransformer(shape | {"device": "cpu"}, bridge.tokenizer)
-    hooked.load_and_process_state_dict(convert_gpt2_weights(plain, hooked.cfg))
+    hooked = fwh.load_model(small_folder, "cpu", processed=True)
     design = fwh.post_style_grammar(transformers.AutoTokenizer.from_pretrained(small_folder))
     assert torch.equal(design.tokens, fwh.post_style_grammar(plain).tokens)
     studies = [fwh.Study(model, design, site=site, pairs=8) for model in (hooked, bridge, plain)]
@@ -232,11 +229,6 @@ def test_the_same_weights_give_the_same_study_through_each_class(small_folder, b
         )
 
 
-class Doubled(MLP):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 class Blurred(torch.nn.Module):
     """Looks ahead, as no causal model may, so no shortcut is right for it."""
 
@@ -244,6 +236,7 @@ class Blurred(torch.nn.Module):
         return x - x.mean(1, keepdim=True)
 
 
+@needs_hooked
 @pytest.mark.parametrize(
     "change", ["spliced", "subclassed", "act_fn", "forward", "hook", "unembed"]
 )
@@ -253,7 +246,10 @@ def test_a_model_is_studied_as_its_user_has_changed_it(change):
     if change == "spliced":
         block.mlp = torch.nn.Sequential(block.mlp, torch.nn.Linear(32, 32))
     elif change == "subclassed":
-        block.mlp.__class__ = Doubled
+        stock = type(block.mlp)
+        block.mlp.__class__ = type(
+            "Doubled", (stock,), {"forward": lambda *a: 2 * stock.forward(*a)}
+        )
     elif change == "act_fn":
         block.mlp.act_fn = torch.tanh
     elif change == "forward":
@@ -267,12 +263,9 @@ def test_a_model_is_studied_as_its_user_has_changed_it(change):
         before.r2()
 
 
-def test_a_shortcut_that_disagrees_with_the_model_is_not_taken(monkeypatch):
-    monkeypatch.setattr("fwh_mi.backends.fused.attention_scale", lambda model: 1.0)
-    taken = check_against_own_pass(hooked_like("gelu"))
-    assert taken["reading"] == taken["resuming"] == Shared.name
-    model = hooked_like("gelu")
-    model.blocks[0].mlp = Blurred()
+def test_a_shortcut_that_disagrees_with_the_model_is_not_taken():
+    model = family("llama")
+    model.model.layers[0].mlp = Blurred()
     assert fwh.Study(model, design_of(), 0).runner.taken == {"reading": Plain.name}
 
 
@@ -309,26 +302,13 @@ def test_a_rotary_model_is_read_past_its_stored_table():
         design, positions=design.positions.clamp(max=9).index_fill(0, torch.tensor([0, 1]), 2099)
     )
     study = fwh.Study(model, design, 0)
-    assert study.runner.taken == {"reading": Fused.name}
+    assert study.runner.taken == {"reading": Shared.name}
     assert_close(
         study.readings.x[:1],
         activations(model, design.tokens[:1], SITE, positions=-1)[SITE],
         atol=1e-3,
         rtol=0,
     )
-
-
-def test_a_model_in_half_precision_gives_nearly_the_same_study(any_model):
-    whole = fwh.Study(any_model, design_of(), 1)
-    is_bridge = isinstance(any_model, TransformerBridge)
-    half = (
-        fwh.load_model(any_model.cfg.model_name, "cpu") if is_bridge else copy.deepcopy(any_model)
-    ).bfloat16()
-    found = whole.encode("vary_one")
-    swaps = [
-        study.swap(found)["open"]["open"] for study in (whole, fwh.Study(half, design_of(), 1))
-    ]
-    assert swaps[0] == pytest.approx(swaps[1], abs=0.1)
 
 
 def test_a_design_on_another_device_is_brought_to_the_cpu():
@@ -374,17 +354,17 @@ def test_a_slice_of_a_larger_weight_never_goes_to_onednn(monkeypatch):
 
 
 def test_an_edit_goes_on_from_the_stream_that_was_read_if_there_was_room_to_keep_it(monkeypatch):
-    model, site, block, run = hooked_like("neox"), "blocks.1.hook_resid_post", fused.block, []
-    assert set(check_against_own_pass(model, site).values()) == {Fused.name}
-    monkeypatch.setattr(fused, "block", lambda *args: run.append(args[0]) or block(*args))
-    swaps = []
+    model, counts, swaps, calls = family("gpt_neox"), [], [], []
+    first = model.gpt_neox.layers[0]
+    forward = first.forward
+    first.forward = lambda x, **kwargs: calls.append(len(x)) or forward(x, **kwargs)
     for room in (kept.KEPT_BYTES, 0):
         monkeypatch.setattr(kept, "KEPT_BYTES", room)
-        study = fwh.Study(model, design_of(), site=site)
-        run.clear()
+        study = fwh.Study(model, design_of(), site="blocks.1.hook_resid_post")
+        calls.clear()
         swaps.append(study.swap(study.encode("vary_one", 2)).frame.fillna(0).to_numpy())
-        # The check of the shortcut reads two rows anew, whatever is kept.
-        assert run.count(model.blocks[0]) == (1 if room else 3)
+        counts.append(sum(rows > 3 for rows in calls))  # Checks run three rows at most.
+    assert counts == [0, 1]
     np.testing.assert_allclose(*swaps, atol=1e-5)
 
 
@@ -412,12 +392,16 @@ def test_a_step_is_scored_on_the_whole_vocabulary_as_its_definition_says(model):
     assert effect == pytest.approx(advance / distance, rel=2e-3)
 
 
-def test_gpt2_gives_the_same_study_with_its_weights_unprocessed(gpt2):
-    raw = fwh.load_model("gpt2", "cpu", processed=False)
-    assert raw.W_U.mean(1).abs().max() > 100 * gpt2.W_U.mean(1).abs().max()
-    ours, theirs = (fwh.Study(model, design_of(), 9) for model in (raw, gpt2))
+def test_gpt2_gives_the_same_study_with_its_weights_processed(gpt2):
+    processed = fwh.load_model("gpt2", "cpu", processed=True)
+    assert gpt2.W_U.mean(1).abs().max() > 100 * processed.W_U.mean(1).abs().max()
+    ours, theirs = (fwh.Study(model, design_of(), 9) for model in (gpt2, processed))
     found = ours.encode("vary_one")
     assert fwh.overlap(found["open"], theirs.encode("vary_one")["open"]) > 0.9999
     swaps = [study.swap(found).frame.fillna(0).to_numpy() for study in (ours, theirs)]
     np.testing.assert_allclose(*swaps, atol=2e-3)
-    assert set(ours.runner.taken.values()) == {Fused.name}
+    assert set(ours.runner.taken.values()) == {Shared.name}
+    # Folding the value biases moves a head's output, and with it a subspace's mean.
+    head = fwh.Study(gpt2, design_of(), site="blocks.9.attn.hook_z[3]").encode("vary_one")["open"]
+    with pytest.raises(fwh.InputError, match="other weights"), applied(processed, ablate(head)):
+        pass

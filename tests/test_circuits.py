@@ -22,7 +22,7 @@ from fwh_mi.geometry.dictionary import spanning
 def dormant(strength):
     """u is written on axes 0 and 4. The head reads axis 0, and axis 5, which is never written."""
     study = planted(AXES[0] + strength * AXES[4], AXES[1])
-    study.model.unembed.W_U.data[5, :2] = strength * torch.tensor([-2, 2])
+    study.model.W_U.data[5, :2] = strength * torch.tensor([-2, 2])
     return fwh.Study(study.model, study.design)
 
 

@@ -233,7 +233,7 @@ def test_every_shape_of_chat_file_gives_one_design(chat, tmp_path):
         (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))
         assert fwh.read_pairs(tmp_path / "chat.jsonl", chat).tokens.equal(expected)
     long = moods().melt("prompt", var_name="label", value_name="response")
-    listed = long.assign(messages=list(map(turns, long["prompt"], long["response"])))
+    listed = long.assign(messages=list(map(turns, long["prompt"], long["response"], strict=True)))
     for frame in (long, listed[["messages", "label"]]):
         found = fwh.read_examples(frame, chat, "label").tokens
         assert found.unique(dim=0).equal(expected.unique(dim=0))

@@ -9,22 +9,14 @@ from fwh_mi.hooks import ablate, activations, applied, steer
 
 @pytest.fixture(scope="module")
 def gpt2_bridge():
-    from huggingface_hub import snapshot_download
-
-    return fwh.load_model(
-        snapshot_download("gpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"]), "cpu"
-    )
+    return fwh.load_model("gpt2", "cpu", processed=True)
 
 
-def test_activations_are_hugging_faces_on_both_classes(gpt2, gpt2_bridge, gpt2_study):
+def test_activations_are_hugging_faces_processed_or_not(gpt2, gpt2_bridge, gpt2_study):
     from transformers import AutoModel
 
     plain, design, site = AutoModel.from_pretrained("gpt2"), gpt2_study.design, gpt2_study.site
     rows = torch.arange(0, 1536, 219)
-    assert (type(gpt2).__name__, type(gpt2_bridge).__name__) == (
-        "HookedTransformer",
-        "TransformerBridge",
-    )
     with torch.no_grad():
         alone = [design.tokens[[row], : design.positions[row, 0] + 1] for row in rows]
         expected = torch.stack(

@@ -111,7 +111,7 @@ def test_gradients_reach_the_donor_and_the_vectors(model):
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_float64_basis_works_on_a_bfloat16_model(hooked, edit):
-    half = copy.deepcopy(hooked).to(torch.bfloat16, print_details=False)
+    half = copy.deepcopy(hooked).bfloat16()
     assert activations(half, TOKENS, SITE, hooks=[EDITS[edit]()])[SITE].dtype == torch.bfloat16
     assert_close(under(half, EDITS[edit]()), under(hooked, EDITS[edit]()), atol=0.3, rtol=0.05)
 
@@ -132,9 +132,16 @@ def test_a_misspelt_or_missing_site_is_an_error(model):
         activations(model, TOKENS, SITE, positions=5)
 
 
-def test_an_edit_that_would_miss_the_bridges_stream_is_refused(bridge):
-    with pytest.raises(fwh.InputError, match="misses the stream"):
-        under(bridge, ablate(fwh.Subspace(LINE.basis, "blocks.1.hook_resid_mid")))
+@pytest.mark.parametrize("processed", [False, True])
+def test_an_edit_between_attention_and_mlp_reaches_a_bridges_stream(small_folder, processed):
+    bridge, step = fwh.load_model(small_folder, "cpu", processed=processed), normal(2, 32)
+    middle, attention = (
+        steer(fwh.Subspace(step, f"blocks.1.hook_{kind}"), positions=2)
+        for kind in ("resid_mid", "attn_out")
+    )
+    assert_close(under(bridge, middle), under(bridge, attention), atol=1e-4, rtol=0)
+    with pytest.raises(fwh.InputError, match="would miss the stream.*applied"):
+        bridge.run_with_hooks(TOKENS, fwd_hooks=[middle])
 
 
 def test_a_subspace_of_a_raw_stream_is_refused_on_a_centred_one():

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from test_backends import family
+from families import family
 
 import fwh_mi as fwh
 from fwh_mi import errors
@@ -29,7 +29,7 @@ def test_pickled_weights_are_never_loaded_nor_sent_away_to_be_converted(
         fwh.load_model(tmp_path / "m")
     assert seen == ["1"]
     assert "DISABLE_SAFETENSORS_CONVERSION" not in os.environ
-    with pytest.raises(fwh.InputError, match="only as a pickle.*HookedTransformer.from_pretrained"):
+    with pytest.raises(fwh.InputError, match="only as a pickle.*TransformerLens itself"):
         fwh.load_model("gelu-2l")
 
 

@@ -4,6 +4,7 @@ from inspect import unwrap
 import pandas as pd
 import pytest
 import torch
+from jaxtyping import TypeCheckError
 from test_pair_files import HEADER, ROWS
 from torch.testing import assert_close
 
@@ -69,6 +70,13 @@ def test_a_list_of_subspaces_is_refused_with_the_form_to_use(toy_study):
 def test_all_the_subspaces_in_place_of_one(hook):
     with pytest.raises(fwh.InputError, match="expected a Subspace.*not a dict"):
         unwrap(hook)({"tense": LINE})  # Unwrapped, since only the tests check annotations.
+
+
+def test_shapes_are_checked_in_these_tests():
+    with pytest.raises(TypeCheckError):
+        fwh.Edit(torch.ones(2, 4), torch.ones(3))
+    with pytest.raises(TypeCheckError):
+        fwh.Edit(torch.ones(1, 4), torch.ones(1))(torch.ones(4).long())
 
 
 def test_other_slips_are_named(toy, hooked):

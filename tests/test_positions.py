@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from test_backends import needs_hooked
 from test_hooks import EDITS, LAST, LINE, PLANE, SITE, TOKENS, normal
 from torch.testing import assert_close
 
@@ -99,6 +100,7 @@ def test_one_token_texts_are_each_their_own(model):
                 assert_close(seen[SITE], wanted)
 
 
+@needs_hooked
 def test_a_token_that_repeats_the_first_does_not_start_the_count_again(hooked):
     from transformer_lens import TransformerLensKeyValueCache
 
@@ -124,9 +126,9 @@ def test_padding_without_a_mask_is_refused_and_with_one_is_not_read(model):
     )
 
 
-def test_generating_from_right_padded_prompts_is_refused(hooked):
-    with pytest.raises(fwh.InputError, match="pad them on the left"), applied(hooked, steer(LINE)):
-        hooked.generate(hooked.to_tokens(TEXTS), verbose=False)
+def test_generating_from_right_padded_prompts_is_refused(plain, tokenizer):
+    with pytest.raises(fwh.InputError, match="pad them on the left"), applied(plain, steer(LINE)):
+        run(plain, tokenizer, TEXTS, "right", new=2)
 
 
 def test_a_position_that_is_never_reached_is_refused(any_model, tokenizer):
@@ -168,11 +170,14 @@ def test_a_plain_pair_works_on_whole_passes_and_refuses_what_it_cannot_place(mod
         assert_close(
             model.run_with_hooks(TOKENS, fwd_hooks=[ablate(PLANE, positions=2)]), model(TOKENS)
         )
-    for hook in (steer(LINE, positions=2), steer(LINE, positions=-1), capture(SITE, {})):
-        with pytest.raises(fwh.InputError, match="applied"), model.hooks(fwd_hooks=[hook]):
-            model.generate(TOKENS, **options)
     with pytest.raises(fwh.InputError, match="has 5 tokens"):
         model.run_with_hooks(TOKENS, fwd_hooks=[steer(LINE, positions=5)])
+
+
+def test_a_plain_pair_refuses_to_place_a_token_of_cached_generation(bridge):
+    for hook in (steer(LINE, positions=2), steer(LINE, positions=-1), capture(SITE, {})):
+        with pytest.raises(fwh.InputError, match="applied"), bridge.hooks(fwd_hooks=[hook]):
+            bridge.generate(TOKENS, max_new_tokens=3, verbose=False)
 
 
 def test_beam_search_is_edited_as_it_is_without_a_cache_and_is_not_captured(plain, tokenizer):
@@ -187,6 +192,7 @@ def test_beam_search_is_edited_as_it_is_without_a_cache_and_is_not_captured(plai
         search(True, capture(SITE, {}))
 
 
+@needs_hooked
 def test_a_hook_that_generation_would_pass_by_is_refused(hooked):
     hook = steer(fwh.Subspace(LINE.basis, "hook_embed"))
     with pytest.raises(fwh.InputError, match="without passing hook_embed"), applied(hooked, hook):

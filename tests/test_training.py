@@ -4,6 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
+from families import shaken
 from test_worlds import SMALL, every_sequence
 from torch.testing import assert_close
 
@@ -12,7 +13,7 @@ from fwh_mi.backends.devices import training_dtype
 from fwh_mi.errors import DivergedError
 from fwh_mi.settings import Training
 from fwh_mi.toys import training
-from fwh_mi.toys.build import build_model
+from fwh_mi.toys.build import LensModel, build_model, new_network, weights_of
 from fwh_mi.toys.gap import GapMeter
 from fwh_mi.toys.gradient import backpropagate, make_batch
 from fwh_mi.toys.muon import QUINTICS, orthogonalised
@@ -24,6 +25,12 @@ CASES = [(world, "joint") for world in SMALL] + [(SMALL[0], "factored")]
 pytestmark = pytest.mark.filterwarnings("ignore::fwh_mi.toys.training.NotConvergedWarning")
 
 
+def network_of(run, model):
+    network = new_network(run.world, run.settings)
+    network.load_state_dict(weights_of(model))
+    return network
+
+
 def gradients(model, world, subtokens, sampled):
     model.zero_grad()
     batch = make_batch(world, subtokens, model.embed.factored, sampled)
@@ -32,23 +39,37 @@ def gradients(model, world, subtokens, sampled):
 
 
 @pytest.mark.parametrize(("world", "head"), CASES)
-def test_fused_gradients_are_the_hooked_transformers(world, head):
-    model, subtokens = build_model(world, Training(head, d_model=12, context=3)), world.sample(6, 3)
-    fast = gradients(model, world, subtokens, sampled=True)
-    model.zero_grad()
-    tokens = world.tokens(subtokens)
+def test_the_trained_networks_gradients_are_those_of_the_model_that_users_get(world, head):
+    settings, subtokens = Training(head, d_model=12, context=3), world.sample(6, 3)
+    network = shaken(new_network(world, settings))
+    model, tokens = build_model(world, settings, network.state_dict()), world.tokens(subtokens)
+    gradients(network, world, subtokens, sampled=True)
     if head == "joint":
         loss = model(tokens, return_type="loss")
     else:
         chances = world.codes.marginals(model(tokens)[:, :-1])
         loss = -chances.gather(-1, subtokens + world.codes.offsets).log().sum(-1).mean()
     loss.backward()
-    assert_close(fast, torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    for weight in model.parameters():
+        weight.data = weight.grad
+    assert_close(weights_of(model), {name: w.grad for name, w in network.named_parameters()})
+
+
+def test_a_toy_has_the_same_hooks_and_weights_under_either_transformer_lens(toy):
+    assert isinstance(toy.model, LensModel)
+    tokens = toy.world.tokens(toy.world.sample(2, 4))
+    logits, cache = toy.model.run_with_cache(tokens)
+    assert_close(cache["resid_pre", 1] + cache["attn_out", 1], cache["resid_mid", 1])
+    assert cache["z", 0].shape == (2, 5, 3, 12)
+    assert cache["pattern", 0].shape == (2, 3, 5, 5)
+    assert_close(cache["hook_embed"], toy.model.W_E[tokens])
+    assert_close(cache["unembed.hook_in"] @ toy.model.W_U + toy.model.b_U, logits)
+    assert_close(toy.model.W_Q[1], weights_of(toy.model)["blocks.1.attn.W_Q"])
 
 
 @pytest.mark.parametrize(("world", "head"), CASES)
 def test_the_exact_gradient_is_the_mean_of_the_sampled_ones(world, head):
-    model = build_model(world, Training(head, d_model=12, n_layers=1, context=2))
+    model = new_network(world, Training(head, d_model=12, n_layers=1, context=2))
     sequences = every_sequence(world, 2)
     chances = world.log_prob(sequences).exp().float()
     sampled = torch.stack([gradients(model, world, row[None], True) for row in sequences])
@@ -60,12 +81,14 @@ def test_the_exact_gradient_is_the_mean_of_the_sampled_ones(world, head):
 
 @pytest.mark.parametrize("world", SMALL)
 def test_a_share_of_the_head_gives_the_gradient_of_telling_its_tokens_apart(world):
-    model = build_model(world, Training("joint", d_model=12, context=3))
+    model = new_network(world, Training("joint", d_model=12, context=3))
     subtokens, among = world.sample(6, 3), torch.tensor([7, 0, 10, 3])
     batch = make_batch(world, subtokens, factored=False, sampled=False)
     backpropagate(model, world.codes, batch, torch.empty(0), among)
     chances = kronecker(world.forecast(subtokens).parts)[..., among].float()
-    logs = model(batch.tokens)[..., world.codes.scramble(among)].log_softmax(-1)
+    logs = model.unembed(model.final_state(batch.tokens))[
+        ..., world.codes.scramble(among)
+    ].log_softmax(-1)
     loss = -(chances * logs).sum(-1).mean() * world.vocab_size / len(among)
     weights = list(model.parameters())
     assert_close([weight.grad for weight in weights], list(torch.autograd.grad(loss, weights)))
@@ -96,7 +119,7 @@ def test_the_gap_is_what_its_definition_says(toy):
     for model in (toy.model, toy.untrained()):
         predicted = model(world.tokens(subtokens))[:, :-1].log_softmax(-1).detach()
         divergence = (bayes * (bayes.log() - predicted)).sum(-1).mean()
-        gap = GapMeter(world, subtokens, False)(model)
+        gap = GapMeter(world, subtokens, False)(network_of(toy, model))
         assert gap.total == pytest.approx(float(1 - divergence / chance_less_bayes), abs=1e-4)
 
 
@@ -121,8 +144,8 @@ def test_training_goes_on_until_the_geometry_has_settled(toy):
 
 def test_a_factor_that_is_not_predicted_shows_a_gap_of_zero():
     run = fwh.train(fwh.World.standard(2), head="factored", steps=150, **TINY)
-    run.model.unembed.W_U.data[:, :3] = run.model.unembed.b_U.data[:3] = 0
-    gap = GapMeter(run.world, run.world.sample(200, 3), True)(run.model)
+    run.model.W_U.data[:, :3] = run.model.b_U.data[:3] = 0
+    gap = GapMeter(run.world, run.world.sample(200, 3), True)(network_of(run, run.model))
     assert gap.per_factor[0] == pytest.approx(0, abs=1e-4)
     assert gap.per_factor[1] > 0.5
     assert gap.total > 0.5
@@ -167,7 +190,7 @@ def test_no_step_inherits_the_gradients_of_the_one_before(monkeypatch):
     trainer.gap, steps = trainer.gap._replace(total=0.9), []
 
     def checked(model, *rest):
-        fresh = build_model(trainer.world, trainer.settings)
+        fresh = new_network(trainer.world, trainer.settings)
         fresh.load_state_dict(model.state_dict())
         for each in (model, fresh):
             backpropagate(each, *rest)

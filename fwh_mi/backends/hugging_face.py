@@ -4,19 +4,20 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+lazy from transformers import AutoTokenizer, DynamicCache
 
 from fwh_mi.backends.plain import changing, collect
-from fwh_mi.backends.protocol import Facts, Hook, Inputs, Model, Observer, Route
-from fwh_mi.backends.sharing import Shared
-from fwh_mi.backends.state import overriding
+from fwh_mi.backends.protocol import Facts, Hook, Inputs, Model, Observer
+from fwh_mi.backends.state import is_bookkeeping, overriding, unwatched, watching
 from fwh_mi.data.design import Reader, Tokenizer
+from fwh_mi.data.tokens import takes_bos
 from fwh_mi.errors import InputError, require
 from fwh_mi.geometry.site import Site
 
@@ -26,7 +27,6 @@ _PROJECTIONS = [f"{a}.{p}" for a in _ATTENTION for p in ("o_proj", "c_proj", "de
 _MLPS = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
 # Bloom's and MPT's MLPs add the stream themselves, so their last layers stand for them.
 _MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "ffn.down_proj", *_MLPS, "fc2")
-_NO_BOS = ("GPTNeoX", "Bloom")  # Trained without one; TransformerLens gives them none either.
 
 
 class HuggingFace:
@@ -39,9 +39,16 @@ class HuggingFace:
             f"a {type(model).__name__} is not a causal language model; load it with "
             "AutoModelForCausalLM",
         )
+        require(
+            not model.get_input_embeddings().weight.is_meta,
+            "this model's embedding is offloaded to disk; keep it in memory with device_map",
+        )
         self.model, self.roots = model, [model]
+        self._scale = getattr(config, "residual_multiplier", 1)  # Granite scales what blocks add.
         self._decoder, self._list = _find_blocks(model, config.num_hidden_layers)
         self.blocks = getattr(self._decoder, self._list)
+        # A multimodal model reads the mask before its decoder does, and hands on another form.
+        self._watched = dict.fromkeys([model.base_model, self._decoder])
         self._extra_outputs: int | None = None  # After the stream, if a block returns a tuple.
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
         norms = [n for m in self.blocks[0].modules() if (n := type(m).__name__).endswith("Norm")]
@@ -51,7 +58,6 @@ class HuggingFace:
             layers=len(self.blocks),
             d_model=width,
             heads=heads,
-            d_head=getattr(config, "head_dim", None) or width // max(heads, 1),
             context=getattr(config, "max_position_embeddings", None) or 2**31,
             reads_text=True,
             ignores_mean=bool(norms)
@@ -62,8 +68,6 @@ class HuggingFace:
 
     def reader(self, fetch: bool = False) -> Reader:
         """With `model.tokenizer` if that has been set, or else the one stored with the model."""
-        from transformers import AutoTokenizer
-
         tokenizer, name = getattr(self.model, "tokenizer", None), self.model.name_or_path
         if tokenizer is None and name:
             with suppress(OSError, ValueError):
@@ -72,29 +76,46 @@ class HuggingFace:
                 )
                 # A folder without one gives a tokenizer of special tokens alone.
                 tokenizer = stored if len(stored) > len(stored.all_special_ids) + 10 else None
-        bos = tokenizer is not None and tokenizer_reader(tokenizer).bos
+        bos = tokenizer is not None and takes_bos(tokenizer)
         return Reader(tokenizer, self.facts.context, bos, len(self.embedding()))
 
     def embedding(self) -> Float[Tensor, "vocab width"]:
         return self.model.get_input_embeddings().weight
 
+    def unembedding(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
     @contextmanager
     def attached(self, hooks: Sequence[Hook]) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, function in hooks:
-                stack.enter_context(self._tap(name, function))
+            if getattr(self._decoder, "gradient_checkpointing", False):
+                # A checkpointed block runs again in the backward pass, where no hook can follow it.
+                layers = {name.split(".")[1] for name, _ in hooks if name.startswith("blocks.")}
+                blocks = [block for n, block in enumerate(self.blocks) if str(n) in layers]
+                for part in nn.ModuleList(blocks).modules():
+                    stack.enter_context(overriding(part, "gradient_checkpointing", False))
+            stack.enter_context(self._tapped(hooks))
             yield
 
-    def watching(self, observe: Observer) -> AbstractContextManager[object]:
-        forward = self._decoder.forward
-        signature = inspect.signature(forward)
+    @contextmanager
+    def watching(self, observe: Observer) -> Iterator[None]:
+        @contextmanager
+        def outermost(given: dict[str, Any]) -> Iterator[None]:
+            if busy:
+                yield
+                return
+            busy.append(True)
+            try:
+                with observe(_inputs(given)):
+                    yield
+            finally:
+                busy.clear()
 
-        @wraps(forward)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with observe(_inputs(signature.bind(*args, **kwargs).arguments)):
-                return forward(*args, **kwargs)
-
-        return overriding(self._decoder, "forward", watched)
+        busy: list[bool] = []
+        with ExitStack() as stack:
+            for module in self._watched:
+                stack.enter_context(watching(module, outermost))
+            yield
 
     def forward(
         self,
@@ -115,19 +136,12 @@ class HuggingFace:
     def head(self, final: Float[Tensor, "n read d_model"]) -> Float[Tensor, "n read vocab"]:
         """A pass with the blocks left out, so that any scale, cap or projection is the model's."""
         tokens = torch.zeros(final.shape[:2], dtype=torch.long, device=final.device)
-        unwatched = partial(type(self._decoder).forward, self._decoder)
-        with (
-            self._skipping(self.facts.layers, final),
-            overriding(self._decoder, "forward", unwatched),
-        ):
+        with self._skipping(self.facts.layers, final), unwatched():
             return self.model(tokens, use_cache=False).logits
 
     def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
         options = {"attention_mask": torch.ones_like(tokens), "pad_token_id": self.facts.pad}
         return self.model.generate(tokens, max_new_tokens=count, do_sample=False, **options)
-
-    def shortcuts(self) -> list[Route]:
-        return [Shared(self)]
 
     def mlps(self) -> list[nn.Module | None]:
         return [_part(block, _MLPS) for block in self.blocks]
@@ -139,8 +153,6 @@ class HuggingFace:
         depth: int,
         stream: Float[Tensor, "row pos d_model"],
     ) -> object:
-        from transformers import DynamicCache
-
         cache = DynamicCache(config=self.model.config)
         run = partial(self._forward_from, depth, stream, tokens, mask, cache)
         collect(self, run, [Site.after(self.facts.layers)])
@@ -176,17 +188,28 @@ class HuggingFace:
     def _note_outputs(self, module: nn.Module, args: object, output: object) -> None:
         self._extra_outputs = len(output) - 1 if isinstance(output, tuple | list) else None
 
+    @contextmanager
+    def _tapped(self, hooks: Sequence[Hook]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, function in hooks:
+                stack.enter_context(self._tap(name, function))
+            yield
+
     def _tap(
         self, name: str, function: Callable[..., Tensor | None]
     ) -> AbstractContextManager[Any]:
         site = Site(f"{name}[0]" if name.endswith("hook_z") else name)
         module, point = self._module(site), SimpleNamespace(name=name)
+        scale = self._scale if site.kind in ("attn_out", "mlp_out") else 1
 
         def hooked(x: Tensor) -> Tensor:
+            require(x.ndim <= 3, f"a {type(self.model).__name__} has several streams, not one")
             shown = x.unflatten(0, rows[0]) if x.ndim == 2 else x  # OPT flattens its MLP's rows.
             shown = shown.unflatten(-1, (self.facts.heads, -1)) if site.kind == "z" else shown
-            result = function(shown, hook=point)
-            return x if result is None else result.reshape(x.shape)
+            result = function(shown if scale == 1 else shown * scale, hook=point)
+            if result is None:
+                return x
+            return (result if scale == 1 else result / scale).reshape(x.shape)
 
         def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if args:
@@ -210,6 +233,10 @@ class HuggingFace:
             stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         else:
             stack.enter_context(module.register_forward_hook(after))
+            # What `output_hidden_states` records must come after the edit.
+            for key, other in list(module._forward_hooks.items()):
+                if is_bookkeeping(other):
+                    module._forward_hooks[key] = module._forward_hooks.pop(key)
         return stack
 
     def _module(self, site: Site) -> nn.Module:
@@ -222,14 +249,14 @@ class HuggingFace:
             "embed": self.model.get_input_embeddings(),
             "resid_pre": block,
             "resid_post": block,
-            "attn_out": _part(block, [*normed, *_PROJECTIONS]),
+            "attn_out": _part(block, [*normed, *_PROJECTIONS, "linear_attn"]),
             "z": _part(block, _PROJECTIONS),
             "mlp_out": _part(block, _MLP_OUTPUTS),
         }.get(site.kind)
         if found is None:
             raise InputError(
                 f"a {type(self.model).__name__} has no module for {site.hook}; use "
-                "hook_resid_post, or load the model with load_model"
+                "hook_resid_post, or for resid_mid load the model with load_model"
             )
         return found
 
@@ -249,15 +276,15 @@ class _Skipped(nn.Module):
 
 
 def tokenizer_reader(tokenizer: Tokenizer) -> Reader:
-    bos = tokenizer.bos_token_id is not None and not type(tokenizer).__name__.startswith(_NO_BOS)
-    return Reader(tokenizer, int(min(tokenizer.model_max_length, 2**31)), bos, len(tokenizer))
+    context = int(min(tokenizer.model_max_length, 2**31))
+    return Reader(tokenizer, context, takes_bos(tokenizer), len(tokenizer))
 
 
 def _find_blocks(model: Model, layers: int) -> tuple[nn.Module, str]:
     """The module that holds the list of blocks, and that list's name."""
     sizes = {
         (owner, name): sum(weight.numel() for weight in child.parameters())
-        for owner in model.modules()
+        for owner in model.get_decoder().modules()
         for name, child in owner.named_children()
         if isinstance(child, nn.ModuleList) and len(child) == layers
     }

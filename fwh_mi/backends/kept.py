@@ -28,7 +28,7 @@ class Kept:
 
     def get(
         self, tokens: Int[Tensor, "row pos"], ends: Int[Tensor, " row"]
-    ) -> Float[Tensor, "row pos d_model"] | None:
+    ) -> Float[Tensor, "row _pos d_model"] | None:
         """None unless every row is there."""
         keys = _keys(tokens, ends)
         if not all(key in self._rows for key in keys):

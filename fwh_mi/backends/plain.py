@@ -29,10 +29,11 @@ def collect(
     """What the sites hold in the pass that `run` starts, which goes no further than it must."""
     found: dict[Site, Tensor] = {}
 
-    def note(site: Site, activation: Tensor, hook: object) -> None:
+    def note(site: Site, activation: Tensor, hook: object) -> Tensor | None:
         found[site] = site.take(activation)
         if len(found) == len(set(sites)):
             raise Done
+        return activation.clone()  # Some models go on to add to it in place.
 
     readers = [(site.hook, lambda x, hook, site=site: note(site, x, hook)) for site in sites]
     with backend.attached([*hooks, *readers]), suppress(Done):
@@ -52,9 +53,6 @@ class Plain:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-
-    def covers(self, site: Site) -> bool:
-        return True
 
     def read(
         self,
@@ -91,4 +89,4 @@ class Plain:
         return logits if columns is None else logits[..., columns]
 
     def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
-        return lambda final, rows: torch.linalg.vecdot(self.logits(final).float(), weights[rows])
+        return lambda final, rows: torch.linalg.vecdot(self.logits(final), weights[rows])

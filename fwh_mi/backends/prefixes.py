@@ -18,7 +18,7 @@ class Prefixes(NamedTuple):
     place: Int[Tensor, " node"]  # Where in the flattened tokens each one is found.
 
     @classmethod
-    def of(cls, tokens: Int[Tensor, "row pos"], lengths: Int[Tensor, " row"]) -> "Prefixes":
+    def of(cls, tokens: Int[Tensor, "row pos"], lengths: Int[Tensor, " row"]) -> Prefixes:
         padded = tokens.masked_fill(torch.arange(tokens.shape[1]) >= lengths[:, None], -1)
         order = _dictionary_order(padded)
         ordered = padded[order]
@@ -28,7 +28,7 @@ class Prefixes(NamedTuple):
         place = order[:, None] * tokens.shape[1] + torch.arange(tokens.shape[1])
         return cls(node[order.argsort()], place[new])
 
-    def ready(self, device: torch.device) -> "Prefixes":
+    def ready(self, device: torch.device) -> Prefixes:
         """On the device, in one of few sizes: oneDNN keeps a kernel for each that it meets."""
         filled = pad(self.place, (0, -len(self.place) % SIZE_STEP), value=int(self.place[0]))
         return Prefixes(self.node.to(device), filled.to(device))

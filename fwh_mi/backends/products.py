@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.backends import cpu, mkldnn
 
 WORTH_A_COPY = 640  # Rows that repay laying a weight out anew.
@@ -29,6 +29,15 @@ def affine(
     else:
         result = rows @ weight if bias is None else torch.addmm(bias, rows, weight)
     return result.unflatten(0, x.shape[:-1])
+
+
+def laid_out(model: nn.Module) -> nn.Module:
+    """With each output's weights together in memory, which GPT-2's layers do not have."""
+    for layer in model.modules():
+        if type(layer).__name__ == "Conv1D":
+            weight = layer.get_parameter("weight")
+            weight.data = weight.data.T.contiguous().T
+    return model
 
 
 class _Frozen(torch.autograd.Function):
@@ -55,7 +64,7 @@ def onednn_helps() -> bool:
     x = torch.arange(4.0, dtype=torch.float32, device="cpu").view(2, 2)
     try:
         return torch.equal(_onednn(x, x, x[0]), x @ x + x[0])
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ from fwh_mi.data.design import Reader
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
 
-Model: TypeAlias = Any  # TransformerLens and transformers give their models no usable types.
-Hook = tuple[str, Callable[..., Tensor | None]]
+type Model = Any  # TransformerLens and transformers give their models no usable types.
+type Hook = tuple[str, Callable[..., Tensor | None]]
 """A hook point's name, and a function of `(activation, hook)`."""
 
 
@@ -21,7 +21,6 @@ class Facts(NamedTuple):
     layers: int
     d_model: int
     heads: int
-    d_head: int
     context: int
     reads_text: bool
     ignores_mean: bool  # Whether all that reads the stream first removes each vector's mean.
@@ -40,7 +39,7 @@ class Inputs(NamedTuple):
     whole: bool  # Whether every block will run.
 
 
-Observer = Callable[[Inputs], AbstractContextManager[None]]
+type Observer = Callable[[Inputs], AbstractContextManager[None]]
 
 
 @runtime_checkable
@@ -57,35 +56,8 @@ class Resume(Protocol):
         """The last block's output. `stream` is the unedited stream at `site.depth`."""
 
 
-Weigh = Callable[[Tensor, Tensor | slice], Tensor]
+type Weigh = Callable[[Tensor, Tensor | slice], Tensor]
 """From the last block's output in some rows, and which those are, a weighted sum of logits."""
-
-
-@runtime_checkable
-class Route(Protocol):
-    """One way to compute what the model does. Any but the plain pass is checked before use."""
-
-    name: str
-
-    def covers(self, site: Site) -> bool: ...
-
-    def read(
-        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], sites: list[Site]
-    ) -> dict[Site, Float[Tensor, "row read _width"]]:
-        """Activations at `positions` of right-padded rows."""
-
-    def prepare(
-        self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
-    ) -> Resume:
-        """For edits after `depth` blocks or later."""
-
-    def logits(
-        self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
-    ) -> Float[Tensor, "n read out"]:
-        """From the last block's output; only those of `columns`, if given."""
-
-    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
-        """For sums of the logits under these weights, which may not need the logits themselves."""
 
 
 @runtime_checkable
@@ -101,6 +73,9 @@ class Backend(Protocol):
 
     def embedding(self) -> Float[Tensor, "vocab width"]: ...
 
+    def unembedding(self) -> nn.Module:
+        """The layer that gives the logits, before any scale or cap."""
+
     def attached(self, hooks: Sequence[Hook]) -> AbstractContextManager[object]:
         """Run the hooks, in order, after any that are there. Refuses a name that is not."""
 
@@ -115,13 +90,8 @@ class Backend(Protocol):
     def head(self, final: Float[Tensor, "n read d_model"]) -> Float[Tensor, "n read vocab"]:
         """The model's own logits, from the last block's output."""
 
-    def shortcuts(self) -> list[Route]:
-        """Routes that may be faster than the plain pass, fastest first."""
-
-
-@runtime_checkable
-class Writing(Backend, Protocol):
-    """What a backend adds in order to show the text that its model writes."""
+    def mlps(self) -> list[nn.Module | None]:
+        """In each block, a module that treats every token apart."""
 
     def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
         """Prompts of one length, and up to `count` greedy tokens."""
@@ -129,10 +99,7 @@ class Writing(Backend, Protocol):
 
 @runtime_checkable
 class Caching(Backend, Protocol):
-    """What a backend adds in order to offer `sharing.Shared` as a shortcut."""
-
-    def mlps(self) -> list[nn.Module | None]:
-        """In each block, a module that treats every token apart."""
+    """What a backend adds so that an edit can be resumed from its key-value cache."""
 
     def prefill(
         self,

@@ -1,29 +1,31 @@
 """Which backend serves a model. Classes are told by name, so none need be imported."""
 
-from collections.abc import Callable
-
 from fwh_mi.backends.bridge import Bridge
 from fwh_mi.backends.hooked import Hooked
 from fwh_mi.backends.hugging_face import HuggingFace, tokenizer_reader
+from fwh_mi.backends.native import Native
 from fwh_mi.backends.protocol import Backend, Model
-from fwh_mi.backends.recurrent import Recurrent
 from fwh_mi.data.design import Reader
 from fwh_mi.errors import InputError, require
-
-BACKENDS: dict[str, Callable[[Model], Backend]] = {
-    "HookedTransformer": Hooked,
-    "TransformerBridge": Bridge,
-    "PreTrainedModel": HuggingFace,
-    "HookedLSTM": Recurrent,
-}
 
 
 def backend_of(model: Model) -> Backend:
     for name in _ancestry(model):
-        if name in BACKENDS:
-            return BACKENDS[name](model)
+        match name:
+            case "OptimizedModule":  # From torch.compile.
+                return backend_of(model._orig_mod)
+            case "PeftModel":
+                return backend_of(_adapted(model))
+            case "PreTrainedModel":
+                return HuggingFace(model)
+            case "TransformerBridge" if "PreTrainedModel" in _ancestry(model.original_model):
+                return Bridge(model)
+            case "TransformerBridge" | "HookedLSTM":
+                return Native(model)
+            case "HookedTransformer":
+                return Hooked(model)
     raise InputError(
-        "give a HookedTransformer, a TransformerBridge or a Hugging Face causal model, such as "
+        "give a TransformerBridge, a HookedTransformer or a Hugging Face causal model, such as "
         f"run.model or load_model(name), not a {type(model).__name__}"
     )
 
@@ -35,6 +37,20 @@ def reader_of(source: Model) -> Reader:
     reader = backend_of(source).reader(fetch=True)
     require(reader.tokenizer is not None, "this model has no tokenizer; give one in its place")
     return reader
+
+
+def _adapted(wrapper: Model) -> Model:
+    """The model inside a PeftModel, in whose layers the adapters sit."""
+    config = wrapper.active_peft_config
+    require(
+        not (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)),
+        f"this {config.peft_type.value} adapter acts on the input and not only on the weights; "
+        "use one that can be merged, such as plain LoRA",
+    )
+    model = wrapper.get_base_model()
+    if "tokenizer" in vars(wrapper) and not hasattr(model, "tokenizer"):
+        model.tokenizer = wrapper.tokenizer
+    return model
 
 
 def _ancestry(value: object) -> list[str]:

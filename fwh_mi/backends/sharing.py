@@ -7,22 +7,23 @@ An edit is resumed from the model's own key-value cache.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.functional import gelu
 from torch.overrides import TorchFunctionMode
 
 from fwh_mi.backends.kept import Kept
-from fwh_mi.backends.plain import Plain, at, changing, collect
+from fwh_mi.backends.plain import Done, Plain, at, changing, collect
 from fwh_mi.backends.prefixes import Prefixes, rows_at
 from fwh_mi.backends.products import affine
-from fwh_mi.backends.protocol import Caching, Resume
-from fwh_mi.backends.state import device_of, overriding
+from fwh_mi.backends.protocol import Caching, Resume, Weigh
+from fwh_mi.backends.state import device_of, modules_of, overriding
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
 
@@ -88,7 +89,6 @@ def _alike(before: Int[Tensor, " n"], stream: Float[Tensor, "n read d_model"]) -
 
 class Shared(Plain):
     name = "the model's own modules, each prefix once"
-    backend: Caching
     _kept: Kept | None = None
 
     def read(  # type: ignore[override]
@@ -108,6 +108,7 @@ class Shared(Plain):
         self, tokens: Int[Tensor, "row pos"], positions: Int[Tensor, "row read"], depth: int
     ) -> Resume:
         backend, device, lengths = self.backend, device_of(self.backend), positions[:, :1]
+        assert isinstance(backend, Caching)
         width, end = int(lengths.max()), Site.after(backend.facts.layers)
         # Padded on the left, as for generation, so that every row goes on from the last column.
         source = torch.arange(width) - (width - lengths)
@@ -133,7 +134,7 @@ class Shared(Plain):
             run = partial(backend.extend, cache, rows, new[rows], mask[rows], site.depth, stream)
             # Rows may start alike and be edited alike, as when one step is added all over a chat.
             shares = site.between_blocks and stream.shape[1] > 1 and not stream.requires_grad
-            with self._sharing(_alike(last[rows], stream), []) if shares else Products():
+            with self._sharing(_alike(last[rows], stream) if shares else None, []):
                 return collect(backend, run, [end], hooks)[end]
 
         return resume
@@ -145,6 +146,27 @@ class Shared(Plain):
         with Products(columns=(vocabulary, slice(None) if columns is None else columns)):
             return self.backend.head(final)
 
+    def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
+        """Uncapped logits are linear in what the unembedding reads, so the weights go back to that
+        once, and no edit needs a product with the vocabulary."""
+        unembedding = self.backend.unembedding()
+        origin = weights.new_zeros(*weights.shape[:2], self.backend.facts.d_model).requires_grad_()
+        with torch.enable_grad(), Products():
+            constant = torch.linalg.vecdot(unembedding(origin), weights)
+            (back,) = torch.autograd.grad(constant.sum(), origin)
+
+        def weigh(final: Tensor, rows: Tensor | slice) -> Tensor:
+            def stop(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+                normed.append(args[0])
+                raise Done
+
+            normed: list[Tensor] = []
+            with unembedding.register_forward_pre_hook(stop), suppress(Done):
+                self.backend.head(final)
+            return torch.linalg.vecdot(normed[0], back[rows]) + constant.detach()[rows]
+
+        return weigh
+
     def _whole(
         self, tokens: Int[Tensor, "row pos"], prefixes: Prefixes, sites: list[Site]
     ) -> dict[Site, Float[Tensor, "row pos _width"]]:
@@ -152,9 +174,14 @@ class Shared(Plain):
         with self._sharing(prefixes, sites):
             return collect(self.backend, run, sites)
 
+    @cached_property
+    def _slow_gelus(self) -> list[nn.Module]:
+        """GPT-2's is eight operations in place of torch's one, and takes a fifth of a pass."""
+        return [m for m in modules_of(self.backend) if type(m).__name__ == "NewGELUActivation"]
+
     @contextmanager
-    def _sharing(self, prefixes: Prefixes, sites: list[Site]) -> Iterator[None]:
-        products = Products(prefixes.ready(device_of(self.backend)))
+    def _sharing(self, prefixes: Prefixes | None, sites: list[Site]) -> Iterator[None]:
+        products = Products(prefixes and prefixes.ready(device_of(self.backend)))
         tapped = {site.layer for site in sites if site.kind == "mlp_out"}
 
         def shared(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,4 +193,8 @@ class Shared(Plain):
             for layer, mlp in enumerate(self.backend.mlps()):
                 if mlp is not None and layer not in tapped:
                     stack.enter_context(overriding(mlp, "forward", partial(shared, mlp.forward)))
+            for module in self._slow_gelus:
+                stack.enter_context(
+                    overriding(module, "forward", partial(gelu, approximate="tanh"))
+                )
             yield

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from fwh_mi.data.tables import Sheet
 from fwh_mi.errors import require, require_type
 
-Columns = Mapping[str, str] | str | None  # As text, "a=before,b=after".
+type Columns = Mapping[str, str] | str | None  # As text, "a=before,b=after".
 
 
 def key(name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, stack
@@ -11,7 +11,7 @@ from torch import Tensor, stack
 from fwh_mi.errors import require, require_type
 
 TO_THE_END = 2**31  # As the last token edited: the answers' tokens too.
-Tokenizer: TypeAlias = Any  # Hugging Face's, which has no usable types.
+type Tokenizer = Any  # Hugging Face's, which has no usable types.
 
 
 class Reader(NamedTuple):

@@ -3,7 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from itertools import batched
 
 import torch
 from jaxtyping import Float
@@ -17,7 +17,6 @@ from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require
 
 MOST_ANSWERS = 100
-Key = TypeVar("Key", bound=Hashable)
 
 
 def examples_design(
@@ -132,7 +131,7 @@ def _rank(left: Float[Tensor, "row value"], whole: Float[Tensor, "row value"]) -
     return int((torch.linalg.svdvals(left) > 1e-5 * (whole - whole.mean(0)).norm()).sum())
 
 
-def _gathered(keys: Sequence[Key]) -> dict[Key, list[int]]:
+def _gathered[Key: Hashable](keys: Sequence[Key]) -> dict[Key, list[int]]:
     rows = defaultdict(list)
     for row, key in enumerate(keys):
         rows[key].append(row)
@@ -190,4 +189,4 @@ def _answers(
         layout.require_room(
             place // len(levels), len(layout.ids[place // len(levels)]) + len(tokens) - 1
         )
-    return answer_table([spelt[n : n + len(levels)] for n in range(0, len(spelt), len(levels))])
+    return answer_table(list(batched(spelt, len(levels), strict=True)))

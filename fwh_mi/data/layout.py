@@ -1,9 +1,9 @@
 """Texts as tokens, and where in them to read, to edit and to score."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import batched
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fwh_mi.data.design import TO_THE_END, Design, Factor, Reader, Tokenizer
+from fwh_mi.data.tokens import shared_start
 from fwh_mi.data.utterances import Edited, Prompt, Read, Utterance
 from fwh_mi.errors import InputError, require, require_memory
 
@@ -35,8 +36,7 @@ def encode(reader: Reader, texts: Sequence[str], bos: bool = True) -> list[list[
     """Token ids, after BOS if the model takes one. `model.to_tokens` would cut a long text."""
     assert reader.tokenizer is not None
     start, rows = [reader.tokenizer.bos_token_id] * (reader.bos and bos), []
-    for first in range(0, len(texts), 1024):  # The tokenizer's own records are large.
-        part = list(texts[first : first + 1024])
+    for part in map(list, batched(texts, 1024, strict=False)):  # The tokenizer's records are large.
         rows += reader.tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
     return [row if row[:1] == start else start + row for row in rows]
 
@@ -142,8 +142,7 @@ class Layout:
         if text.read == "difference":
             with self.blaming(row):
                 require(rivals, "no other row of its group differs from this one")
-            shared = os.path.commonprefix([self.ids[n][::-1] for n in (row, *rivals)])  # noqa: RUF071
-            last = max(0, last - len(shared))
+            last = max(0, last - shared_start([self.ids[n][::-1] for n in (row, *rivals)]))
         return last, last
 
     def design(

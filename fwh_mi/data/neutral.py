@@ -7,7 +7,7 @@ from pathlib import Path
 from fwh_mi.data.tables import read_lines
 from fwh_mi.errors import require
 
-Neutral = str | PathLike[str] | Sequence[str] | None
+type Neutral = str | PathLike[str] | Sequence[str] | None
 LEAST_TEXTS = 4
 
 PASSAGES = """\

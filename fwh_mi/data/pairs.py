@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fwh_mi import storage
 from fwh_mi.data.columns import Columns
@@ -12,9 +12,9 @@ from fwh_mi.data.pair_files import Pair, load_pairs
 from fwh_mi.data.tables import Log, folded
 from fwh_mi.data.utterances import Edited, Read, answer_one_prompt
 from fwh_mi.errors import require
-
-if TYPE_CHECKING:
-    from fwh_mi.data.design import Design, Reader
+lazy from fwh_mi.data.design import Design, Reader
+lazy from fwh_mi.data.layout import Text
+lazy from fwh_mi.data.texts import Axis, text_design
 
 MAX_AXES = 100
 SPACES = (" ", "\xa0")
@@ -77,10 +77,8 @@ def split_pairs(
 
 
 def pairs_design(
-    split: Split, reader: "Reader", read: Read | None = None, edit: Edited | None = None
-) -> "Design":
-    from fwh_mi.data.layout import Text
-    from fwh_mi.data.texts import Axis, text_design
+    split: Split, reader: Reader, read: Read | None = None, edit: Edited | None = None
+) -> Design:
 
     texts: list[Text] = []
     axes, notes = {}, split.log.notes()

@@ -12,6 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+lazy from openpyxl import load_workbook
+
 from fwh_mi.errors import InputError, require, require_type
 
 MAX_FILE_BYTES = 200_000_000
@@ -20,8 +22,8 @@ HEADER_SEARCH_ROWS = 30
 NESTED = "\0"  # Marks a cell that is a list or an object, and goes before it as JSON.
 _NOT_UTF8 = "is not UTF-8 text; save it as CSV UTF-8 or as xlsx"
 
-Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
-IsHeader = Callable[[list[str]], bool]
+type Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
+type IsHeader = Callable[[list[str]], bool]
 
 
 class Log:
@@ -202,7 +204,6 @@ def _unwrapped(value: Any) -> list[Any]:
 
 def _workbook(path: Path, is_header: IsHeader) -> list[Sheet]:
     """Every sheet that has the columns. If there are several, each is named for its tab."""
-    from openpyxl import load_workbook
 
     sheets = []
     try:

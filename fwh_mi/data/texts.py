@@ -1,6 +1,5 @@
 """Turning pairs of texts into a design for one tokenizer."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +8,11 @@ import torch
 
 from fwh_mi.data.design import Design, Factor, Reader
 from fwh_mi.data.layout import Layout, Text, answer_table
+from fwh_mi.data.tokens import shared_start
 from fwh_mi.data.utterances import Edited, answer_one_prompt
 from fwh_mi.errors import require
 
-Options = tuple[tuple[int, ...], ...]  # The tokens of each answer.
+type Options = tuple[tuple[int, ...], ...]  # The tokens of each answer.
 
 
 class Axis(NamedTuple):
@@ -81,7 +81,7 @@ def _responses(layout: Layout, axis: Axis) -> dict[int, Options]:
     found = {}
     for pair in axis.pairs:
         sides = [layout.ids[row] for row in pair]
-        cut = len(os.path.commonprefix([ids[:-1] for ids in sides]))  # noqa: RUF071
+        cut = shared_start([ids[:-1] for ids in sides])
         for row in pair:
             found[row], layout.ends[row] = tuple(tuple(ids[cut:]) for ids in sides), cut - 1
     return found

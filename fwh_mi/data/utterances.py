@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple, get_args
 from fwh_mi.data.tables import NESTED
 from fwh_mi.errors import InputError, require
 
-Prompt = tuple[tuple[str, str], ...]  # Each message's role and content.
-Read = Literal["last", "span", "difference", "mean"]
-Edited = Literal["read", "last", "span", "all"]
+type Prompt = tuple[tuple[str, str], ...]  # Each message's role and content.
+type Read = Literal["last", "span", "difference", "mean"]
+type Edited = Literal["read", "last", "span", "all"]
 
 _TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")  # As in Anthropic's preference data.
 
@@ -65,7 +65,7 @@ def answer_one_prompt(a: Utterance, b: Utterance) -> bool:
 
 
 def require_places(read: str | None, edit: str | None) -> None:
-    for name, value, kind in (("read", read, Read), ("edit", edit, Edited)):
+    for name, value, kind in (("read", read, Read.__value__), ("edit", edit, Edited.__value__)):
         require(value in (None, *get_args(kind)), f"{name} is one of {', '.join(get_args(kind))}")
 
 

@@ -1,6 +1,5 @@
 """Lining up the words of many pairs, so that a map of them has columns."""
 
-import os
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from fwh_mi.data.design import Design
+from fwh_mi.data.tokens import shared_start
 
 
 class Columns(NamedTuple):
@@ -39,7 +39,7 @@ def word_columns(design: Design, pairs: Int[Tensor, "pair 2"], most: int) -> Col
 
     places, words = torch.full((len(texts), 2, most), -1), [Counter[str]() for _ in range(most)]
     for n, sides in enumerate(texts):
-        shared = len(os.path.commonprefix(sides))  # noqa: RUF071
+        shared = shared_start(sides)
         ends = [
             [
                 t

@@ -10,6 +10,10 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+lazy from sklearn.cluster import KMeans
+lazy from sklearn.decomposition import FastICA
+lazy from sklearn.exceptions import ConvergenceWarning
+lazy from sklearn.metrics import silhouette_score
 
 from fwh_mi.geometry.moments import Spectrum
 
@@ -89,8 +93,6 @@ def beyond_tokens(
 
 def clusters(points: Float[Tensor, "n k"], most: int, seed: int) -> Int[Tensor, " n"]:
     """By k-means, with the count that has the best silhouette."""
-    from sklearn.cluster import KMeans
-    from sklearn.metrics import silhouette_score
 
     order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))
     sample = points[order[:500]].numpy()
@@ -130,8 +132,6 @@ def _unmixing(
     x: Float[Tensor, "n d"], covariance: Float[Tensor, "d d"], count: int, seed: int
 ) -> Float[Tensor, "d k"]:
     """The light-tailed components of the best of a few runs of ICA."""
-    from sklearn.decomposition import FastICA
-    from sklearn.exceptions import ConvergenceWarning
 
     variances, directions = Spectrum.of(covariance)
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:ICA_ROWS]

@@ -11,7 +11,7 @@ from fwh_mi.estimators.sample import Sample
 from fwh_mi.geometry.moments import dims
 from fwh_mi.geometry.subspace import Subspace
 
-Estimator = Callable[[Sample, int], Float[Tensor, "d_model k"]]
+type Estimator = Callable[[Sample, int], Float[Tensor, "d_model k"]]
 OF_VARIANCE, OF_EXPLAINED, WIDEST = 0.8, 0.9, 3  # The last is a multiple of the rank.
 
 

@@ -12,6 +12,7 @@ from fwh_mi.errors import require
 from fwh_mi.estimators.evidence import Evidence, evidence
 from fwh_mi.estimators.regression import Regression
 from fwh_mi.estimators.sample import Celled, Observational, Sample
+from fwh_mi.geometry.fingerprint import Fingerprint
 from fwh_mi.geometry.moments import Affine
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Origin, Sinks, Subspace, Units, is_centred
@@ -27,7 +28,7 @@ class Readings:
         x: Float[Tensor, "row read width"],
         centre: bool = False,
         model: str | None = None,
-        fingerprint: Float[Tensor, " n"] | None = None,
+        fingerprint: Fingerprint | None = None,
         seed: int = 0,
     ) -> None:
         norms = x.norm(dim=-1).flatten().double().sort().values

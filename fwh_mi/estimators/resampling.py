@@ -6,6 +6,7 @@ from itertools import combinations
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+lazy from scipy.stats import t
 
 from fwh_mi.estimators.linear import Estimator
 from fwh_mi.estimators.sample import Resample, Sample
@@ -22,7 +23,6 @@ def interval(samples: Float[Tensor, " n"]) -> tuple[float, float]:
 
 def mean_interval(values: Float[Tensor, " n"], groups: Int[Tensor, " n"]) -> tuple[float, float]:
     """Student's 95%, over groups. Resampling a handful of groups would give too narrow a one."""
-    from scipy.stats import t
 
     sums = torch.bincount(groups.unique(return_inverse=True)[1], values - values.mean())
     error = sums.norm() / len(values) * (len(sums) / (len(sums) - 1)) ** 0.5

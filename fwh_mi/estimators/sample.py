@@ -166,11 +166,9 @@ class Observational(Sample):
     def deviations(self) -> Iterator[Deviations]:
         rows = self.sets.unique()
         weights = torch.linalg.pinv(self.covariates[rows], rtol=1e-6).split(CHUNK, 1)
+        parts = list(zip(weights, rows.split(CHUNK), strict=True))
         x_fit, y_fit = (
-            sum(
-                w @ each[chunk, 0].double()
-                for w, chunk in zip(weights, rows.split(CHUNK), strict=True)
-            )
+            reduce(add, (w @ each[chunk, 0].double() for w, chunk in parts))
             for each in (self.x, self.values)
         )
         for chunk in rows.split(CHUNK):

@@ -12,7 +12,7 @@ from fwh_mi.geometry.angles import gram_schmidt
 from fwh_mi.geometry.moments import Affine
 from fwh_mi.geometry.subspace import Subspace
 
-Change = Callable[[Tensor], Tensor]
+type Change = Callable[[Tensor], Tensor]
 """Activations to activations of the same shape. An `Edit` is one."""
 
 

@@ -20,7 +20,7 @@ class Affine(NamedTuple):
     weight: Float[Tensor, "d_in d_out"]
     bias: Float[Tensor, " d_out"]
 
-    def then(self, other: "Affine") -> "Affine":
+    def then(self, other: Affine) -> Affine:
         return Affine(self.weight @ other.weight, self.bias @ other.weight + other.bias)
 
 
@@ -29,7 +29,7 @@ class Spectrum(NamedTuple):
     directions: Float[Tensor, "d d"]
 
     @classmethod
-    def of(cls, covariance: Float[Tensor, "d d"]) -> "Spectrum":
+    def of(cls, covariance: Float[Tensor, "d d"]) -> Spectrum:
         variances, directions = torch.linalg.eigh(covariance)
         return cls(variances.flip(0).clamp(min=0), directions.flip(1))
 
@@ -62,20 +62,20 @@ class Moments:
     xx: Float[Tensor, "d d"]
     xy: Float[Tensor, "d value"]
     yy: Float[Tensor, "value value"]
-    parent: "Moments | None" = None  # Has the same x, so the two share one eigendecomposition.
+    parent: Moments | None = None  # Has the same x, so the two share one eigendecomposition.
 
     @classmethod
-    def of(cls, x: Float[Tensor, "n d"], y: Float[Tensor, "n value"]) -> "Moments":
+    def of(cls, x: Float[Tensor, "n d"], y: Float[Tensor, "n value"]) -> Moments:
         x_mean, y_mean, n = x.mean(0, dtype=torch.float64), y.mean(0, dtype=torch.float64), len(x)
         x, y = x - x_mean, y - y_mean
         return cls(n, x_mean, y_mean, x.T @ x / n, x.T @ y / n, y.T @ y / n)
 
     @classmethod
-    def over(cls, x: Float[Tensor, "all d"], rows: Int[Tensor, " n"]) -> "Moments":
+    def over(cls, x: Float[Tensor, "all d"], rows: Int[Tensor, " n"]) -> Moments:
         """Of some rows of x, with no y."""
         return reduce(add, (cls.of(x[part], x[part, :0]) for part in rows.split(CHUNK)))
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: Moments) -> Moments:
         count = self.count + other.count
         share = other.count / count
         dx, dy = other.x_mean - self.x_mean, other.y_mean - self.y_mean
@@ -96,17 +96,17 @@ class Moments:
     def spectrum(self) -> Spectrum:
         return self.parent.spectrum if self.parent else Spectrum.of(self.xx)
 
-    def of_columns(self, columns: slice) -> "Moments":
+    def of_columns(self, columns: slice) -> Moments:
         y_mean, xy, yy = self.y_mean[columns], self.xy[:, columns], self.yy[columns, columns]
         return Moments(self.count, self.x_mean, y_mean, self.xx, xy, yy, parent=self)
 
-    def after(self, edit: Affine) -> "Moments":
+    def after(self, edit: Affine) -> Moments:
         """The moments that the same rows would have, had `edit` been applied to each x."""
         w = edit.weight
         x_mean = self.x_mean @ w + edit.bias
         return Moments(self.count, x_mean, self.y_mean, w.T @ self.xx @ w, w.T @ self.xy, self.yy)
 
-    def inside(self, basis: Float[Tensor, "d k"]) -> "Moments":
+    def inside(self, basis: Float[Tensor, "d k"]) -> Moments:
         return self.after(Affine(basis, basis.new_zeros(basis.shape[1])))
 
     def probe(self, penalty: float = 0.0) -> Affine:

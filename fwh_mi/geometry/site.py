@@ -29,7 +29,7 @@ class Site(str):
     kind: str
     head: int | None
 
-    def __new__(cls, name: object) -> "Site":
+    def __new__(cls, name: object) -> Site:
         match = _SPELLING.fullmatch(name) if isinstance(name, str) else None
         if match is None:
             raise InputError(
@@ -43,14 +43,14 @@ class Site(str):
         return site
 
     @classmethod
-    def after(cls, blocks: int) -> "Site":
+    def after(cls, blocks: int) -> Site:
         """The residual stream once this many blocks have run."""
         return cls(f"blocks.{blocks - 1}.hook_resid_post" if blocks else "blocks.0.hook_resid_pre")
 
     @classmethod
     def chosen(
         cls, layers: int, layer: int | None, site: str | None, default: int | None = None
-    ) -> "Site":
+    ) -> Site:
         """From a user's layer or site, or else the `default` layer, or else the last."""
         require(layer is None or site is None, "give a layer or a site, not both")
         layer = next(n for n in (layer, default, layers - 1) if n is not None)
@@ -90,10 +90,6 @@ class Site(str):
         What a block adds varies far more by token, and a head or an embedding holds no sink.
         """
         return 3 if self.in_stream else 20 if self.kind.endswith("_out") else math.inf
-
-    def width(self, d_model: int, d_head: int) -> int:
-        """How many numbers a token has here."""
-        return d_model if self.head is None else d_head
 
     def take(self, activation: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos width"]:
         """This site's part of what its hook point holds."""

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from fwh_mi import storage
 from fwh_mi.errors import InputError, require, require_type
+from fwh_mi.geometry.fingerprint import Fingerprint
 from fwh_mi.geometry.site import Site
-
-SAME_WEIGHTS = 0.01  # Between two fingerprints. Rounding to bfloat16 moves one by about 0.003.
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Subspace:
         self.site, self.origin = Site(site), origin or Origin()
         self.sinks: Sinks | None = None
         self.levels: tuple[str, ...] | None = None
-        self.fingerprint: Float[Tensor, " n"] | None = None
+        self.fingerprint: Fingerprint | None = None
         self.mean = None if mean is None else as_float64(mean, "mean")
         require(
             self.mean is None or self.mean.shape == (self.d_model,),
@@ -115,20 +114,19 @@ class Subspace:
         require(given.casefold() in names, f"no value {given!r}; this factor's are {known}")
         return torch.eye(len(names)).double()[names.index(given.casefold()), len(names) == 2 :]
 
-    def transferred(self) -> "Subspace":
+    def transferred(self) -> Subspace:
         """A copy that any model of this width accepts. Its origin stays as it is."""
         free = copy.copy(self)
         free.fingerprint = None
         return free
 
-    def check_model(self, name: str, fingerprint: Float[Tensor, " n"]) -> None:
+    def check_model(self, name: str, fingerprint: Fingerprint) -> None:
         """Refuse a model other than the one that this subspace belongs to."""
         mine, home = self.fingerprint, self.origin.calibrated_on or self.origin.model
         require(
-            mine is None
-            or (mine.shape == fingerprint.shape and (mine - fingerprint).norm() < SAME_WEIGHTS),
-            f"this subspace belongs to {home}, and this {name} has other weights; refit it here "
-            "or, to carry it over on purpose, pass subspace.transferred()",
+            mine is None or mine.matches(fingerprint),
+            f"this subspace belongs to {home}, and this {name} has other weights or adapters; "
+            "refit it here or, to carry it over on purpose, pass subspace.transferred()",
         )
 
     def check_stream(self, x: Float[Tensor, "*shape d"]) -> None:
@@ -155,7 +153,11 @@ class Subspace:
         """Write it to the safetensors file `path`, with its site, units and origin."""
         tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
         tensors |= {} if self.mean is None else {"mean": self.mean}
-        tensors |= {} if self.fingerprint is None else {"fingerprint": self.fingerprint}
+        if self.fingerprint is not None:
+            embedding, activations, rounding = self.fingerprint
+            tensors["fingerprint"] = embedding
+            if activations is not None:
+                tensors |= {"activations": activations, "rounding": torch.tensor(rounding)}
         described = asdict(self.origin) | {
             "sinks": self.sinks and json.dumps(self.sinks),
             "levels": self.levels,
@@ -165,7 +167,7 @@ class Subspace:
         storage.write_tensors(Path(path), "subspace", tensors, known | {"site": self.site})
 
     @classmethod
-    def load(cls, path: str | Path) -> "Subspace":
+    def load(cls, path: str | Path) -> Subspace:
         """The subspace that `save` or a command wrote to `path`."""
         tensors, metadata = storage.read_tensors(Path(path), "subspace")
         with storage.reading(Path(path), "subspace"):
@@ -176,7 +178,10 @@ class Subspace:
             loaded = cls(tensors["basis"], site, tensors.get("mean"), origin=origin)
             loaded.basis = tensors["basis"]  # Bit for bit, not orthonormalised again.
             loaded.units = Units(tensors["centre"], tensors["gain"]) if "gain" in tensors else None
-            loaded.sinks, loaded.fingerprint = sinks and Sinks(*sinks), tensors.get("fingerprint")
+            loaded.sinks = sinks and Sinks(*sinks)
+            if "fingerprint" in tensors:
+                rest = tensors.get("activations"), float(tensors.get("rounding", 0))
+                loaded.fingerprint = Fingerprint(tensors["fingerprint"], *rest)
             loaded.levels = levels and tuple(levels)
         return loaded
 

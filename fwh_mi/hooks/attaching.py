@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 
 from jaxtyping import Float
 from torch import Tensor
 
+from fwh_mi.backends.inspection import fingerprint, has_biases, require_summed
+from fwh_mi.backends.lens import is_on_bridge
 from fwh_mi.backends.protocol import Backend, Hook, Inputs, Model
 from fwh_mi.backends.registry import backend_of
-from fwh_mi.backends.state import fingerprint
+from fwh_mi.backends.state import uncompiled
 from fwh_mi.errors import InputError, require, require_type
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
-from fwh_mi.hooks.passes import Pass, Tracker
+from fwh_mi.hooks.passes import USE_APPLIED, Pass, Tracker
 
 
 class SiteHook:
@@ -20,6 +23,8 @@ class SiteHook:
 
     def __init__(self, site: Site, subspaces: Sequence[Subspace] = ()) -> None:
         self.site, self.subspaces = site, subspaces
+        self.uses_mean = False
+        """Whether it sets anything to the mean of its subspaces, or measures from there."""
 
     def __call__(
         self, activation: Float[Tensor, "batch pos ..."], hook: object, now: Pass | None = None
@@ -27,12 +32,11 @@ class SiteHook:
         head, heads = self.site.head, activation.shape[2]
         require(head is None or head < heads, f"the heads at {self.site.hook} are 0 to {heads - 1}")
         result = self.run(self.site.take(activation), now or Pass.unseen(*activation.shape[:2]))
-        require(
-            result is None
-            or self.site.kind != "resid_mid"
-            or getattr(hook, "name", self.site) == self.site,
-            "on TransformerBridge an edit at resid_mid misses the stream; use resid_post",
-        )
+        if result is not None and self.site.kind == "resid_mid" and now is None:
+            require(
+                not is_on_bridge(hook),
+                f"on a TransformerBridge this edit would miss the stream; {USE_APPLIED}",
+            )
         return None if result is None else self.site.put(activation, result)
 
     def run(self, x: Float[Tensor, "batch pos width"], now: Pass) -> Tensor | None:
@@ -70,8 +74,7 @@ def attached(backend: Backend, hooks: Sequence[Hook]) -> Iterator[None]:
     for hook in hooks:
         require_type(hook, tuple, "hooks one by one, as in applied(model, *hooks)")
     ours = [function for _, function in hooks if isinstance(function, SiteHook)]
-    for subspace in (subspace for function in ours for subspace in function.subspaces):
-        subspace.check_model(backend.facts.name, fingerprint(backend))
+    _require_fit(backend, ours)
     tracker, passes, fired = Tracker(backend), list[Pass](), set[str]()
     expected = {name for name, _ in hooks if _fires_in_every_pass(name)}
 
@@ -99,9 +102,31 @@ def attached(backend: Backend, hooks: Sequence[Hook]) -> Iterator[None]:
         return name, run
 
     watching = backend.watching(observe) if hooks else nullcontext()
-    with backend.attached([told(*hook) for hook in hooks]), watching:
+    with backend.attached([told(*hook) for hook in hooks]), watching, uncompiled():
         yield
     tracker.finish()
+
+
+def _require_fit(backend: Backend, hooks: Sequence[SiteHook]) -> None:
+    """Refuse hooks that would not mean on this model what they do where they were made."""
+    with backend.attached([(hook.site.hook, hook) for hook in hooks if not hook.site.in_stream]):
+        pass  # It refuses a site that the model lacks.
+    require_summed(backend, [hook.site for hook in hooks])
+    here = cache(partial(fingerprint, backend))
+    for hook in hooks:
+        for subspace in hook.subspaces:
+            if subspace.fingerprint is None:
+                continue
+            subspace.check_model(backend.facts.name, here(subspace.site))
+            # Format 2 did not say whether value biases had been folded out of a head's output.
+            unsure = subspace.fingerprint.activations is None and subspace.site.head is not None
+            require(
+                not (
+                    unsure and hook.uses_mean and backend.facts.reads_text and has_biases(backend)
+                ),
+                "this head's subspace was stored by version 0.1, and its mean depends on how the "
+                "model was loaded; give it this model's with study.calibrate(subspace)",
+            )
 
 
 def _fires_in_every_pass(name: str) -> bool:

@@ -19,7 +19,7 @@ from fwh_mi.geometry.subspace import Subspace, require_subspaces
 from fwh_mi.hooks.placing import EditHook, WholePatch
 from fwh_mi.hooks.positions import Positions
 
-Subspaces = Subspace | Iterable[Subspace] | Mapping[str, Subspace]
+type Subspaces = Subspace | Iterable[Subspace] | Mapping[str, Subspace]
 DRAWS = 2**13  # After this many positions, a resampling's draws repeat.
 
 
@@ -61,13 +61,17 @@ def ablate(
         # One draw per position, for every row alike, so that batching and caching change nothing.
         generator = torch.Generator().manual_seed(seed)
         donor = rows[torch.randint(len(rows), (1, DRAWS), generator=generator)]
-    return EditHook(subspace.site, replacement(subspace, donor), positions, [subspace]).pair()
+    hook = EditHook(subspace.site, replacement(subspace, donor), positions, [subspace])
+    hook.uses_mean = to in (None, "mean")
+    return hook.pair()
 
 
 def keep(subspace: Subspace, *, positions: Positions = None) -> Hook:
     """A hook that sets everything but `subspace` to the mean, at `positions`."""
     require_subspaces(subspace)
-    return EditHook(subspace.site, isolation(subspace), positions, [subspace]).pair()
+    hook = EditHook(subspace.site, isolation(subspace), positions, [subspace])
+    hook.uses_mean = True
+    return hook.pair()
 
 
 def patch(subspace: Subspace, donor: Float[Tensor, "..."], *, positions: Positions = None) -> Hook:
@@ -98,7 +102,9 @@ def orthogonalize(subspaces: Subspaces, *, positions: Positions = None) -> Hook:
     """
     members = _listed(subspaces)
     require(members, "orthogonalize needs at least one subspace")
-    return EditHook(members[0].site, orthogonalization(members), positions, members).pair()
+    hook = EditHook(members[0].site, orthogonalization(members), positions, members)
+    hook.uses_mean = True
+    return hook.pair()
 
 
 def steer(
@@ -129,6 +135,7 @@ def steer(
     held = [s for s in _listed(hold) if not torch.equal(s.basis, subspace.basis)]
     change = steering(subspace, value[:, None] if value.ndim == 2 else value, to is not None, held)
     hook = EditHook(subspace.site, change, positions, [subspace, *held])
+    hook.uses_mean = to is not None
     if subspace.units is not None and subspace.units.centre.isnan().any():
         hook.raw_step = float(change.offset.detach().abs().max())
     return hook.pair()

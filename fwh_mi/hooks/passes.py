@@ -42,7 +42,7 @@ class Pass(NamedTuple):
     start: int  # The first column that this pass holds.
 
     @classmethod
-    def unseen(cls, rows: int, length: int, cause: str | None = None) -> "Pass":
+    def unseen(cls, rows: int, length: int, cause: str | None = None) -> Pass:
         """A pass known only by its shape. One of several tokens is taken to hold whole texts."""
         if cause is None and length == 1:
             cause = f"a hook cannot tell by itself where a single token lies; {USE_APPLIED}"

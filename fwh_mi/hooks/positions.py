@@ -10,7 +10,7 @@ from torch import Tensor
 from fwh_mi.errors import InputError, require
 from fwh_mi.hooks.passes import USE_APPLIED, Pass
 
-Positions = (
+type Positions = (
     int | Sequence[int] | Sequence[Sequence[int]] | Tensor | Literal["last", "generated"] | None
 )
 """Places in each text, the same for every row or as a [batch, n] table; a boolean mask shaped as

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -28,7 +28,6 @@ from fwh_mi.study import Study
 from fwh_mi.tracing import trace
 
 RELIABLE = 0.7
-Cell = TypeVar("Cell")
 
 
 class AxesOutcome(NamedTuple):
@@ -195,7 +194,7 @@ def _tuning(
     return found
 
 
-def _table(
+def _table[Cell](
     study: Study, writes: Mapping[str, Subspace], cell: Callable[[str, str], Cell], blank: Cell
 ) -> list[list[Cell]]:
     names = study.factors

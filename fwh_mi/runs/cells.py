@@ -18,7 +18,7 @@ from fwh_mi.toys.run import describe
 from fwh_mi.toys.training import NotConvergedWarning, train
 from fwh_mi.worlds.specs import make_world, world_from_spec
 
-Outcome = ToyResults | AxesResults | BaseException
+type Outcome = ToyResults | AxesResults | BaseException
 
 
 class Cell(NamedTuple):

@@ -13,7 +13,7 @@ import pandas as pd
 
 from fwh_mi.results import Judged, Row, Scored
 
-Where = Mapping[str, object]
+type Where = Mapping[str, object]
 
 
 class Check(NamedTuple):

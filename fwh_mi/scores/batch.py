@@ -16,7 +16,7 @@ from fwh_mi.scores.predictions import Output, Rows, divergence, inner, log_of
 
 RULED_OUT = 1e-3
 # From the edited output of the chosen pairs, and which those are, a number for each.
-Shift = Callable[[Output, Tensor | slice], Tensor]
+type Shift = Callable[[Output, Tensor | slice], Tensor]
 
 
 @runtime_checkable

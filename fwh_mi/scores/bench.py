@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import evaluating
+from fwh_mi.backends.state import measuring
 from fwh_mi.data.design import Design
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.moments import Moments
@@ -71,7 +71,7 @@ class Bench:
             if has_target(design, trial.factor)
             or (design.factors[trial.factor].prompted and not trial.swaps)
         ]
-        with evaluating(self.runner.backend):
+        with measuring(self.runner.backend):
             for batch in self.batches(held, {trial.factor for trial, _ in live}):
                 for trial, found in live:
                     if trial.factor == batch.name:
@@ -85,7 +85,7 @@ class Bench:
     @torch.no_grad()
     def gains(self, held: Held, trials: Sequence[Trial]) -> Float[Tensor, "trial pair"]:
         """For trials of one factor, the shift in log-odds that each brings."""
-        with evaluating(self.runner.backend):
+        with measuring(self.runner.backend):
             found = [
                 torch.stack([batch.gain(held, trial.change) for trial in trials])
                 for batch in self.batches(held, {trials[0].factor})
@@ -93,7 +93,7 @@ class Bench:
         return torch.cat(found, 1)
 
     def batches(self, held: Held, names: set[str]) -> Iterator[Batch]:
-        """Those factors' pairs, in pieces of bounded size. Call it while `evaluating`."""
+        """Those factors' pairs, in pieces of bounded size. Call it while `measuring`."""
         design = self.design
         for name in names - self._usual.keys():
             if design.factors[name].covariates is not None and has_target(design, name):

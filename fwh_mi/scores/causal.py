@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fwh_mi.backends.state import evaluating
+from fwh_mi.backends.state import measuring
 from fwh_mi.data.design import Design
 from fwh_mi.errors import require
 from fwh_mi.estimators.readings import Readings
@@ -156,7 +156,7 @@ def ablation_losses(
     """
     predict, factors = bench.predictions, readings.design.factors
     pieces: dict[str, list[tuple[Tensor, ...]]] = {name: [] for name in subspaces}
-    with evaluating(bench.runner.backend):
+    with measuring(bench.runner.backend):
         for batch in bench.batches(readings, set(subspaces)):
             rows, clean = batch.pairs.base, batch.unedited.marginals
             edit = ablation(subspaces[batch.name])
@@ -190,7 +190,7 @@ def orthogonalizing_loss(
         return 0.0
     rises, predict, edit = [], bench.predictions, orthogonalization(list(subspaces.values()))
     exact = [f.target for f in readings.design.factors.values() if f.target is not None]
-    with evaluating(bench.runner.backend):
+    with measuring(bench.runner.backend):
         for batch in bench.batches(readings, set(subspaces)):
             rows = batch.pairs.base[: max(1, len(batch.pairs.base) // len(subspaces))]
             clean = Output(*(part[: len(rows)] for part in batch.unedited))

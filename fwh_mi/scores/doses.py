@@ -1,13 +1,12 @@
 """A tuning's results in words and as a figure, for notebooks and reports alike."""
 
-from typing import TYPE_CHECKING
-
 import pandas as pd
+lazy from matplotlib import colormaps
+lazy from matplotlib.figure import Figure
+lazy from matplotlib.ticker import LogLocator
 
 from fwh_mi.results import Tuned
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from fwh_mi.scores import plots
 
 
 def advice(tuned: Tuned) -> str:
@@ -25,11 +24,7 @@ def advice(tuned: Tuned) -> str:
     return f"Steer at {setting}: it {shift}. {damage}"
 
 
-def dose_figure(tuned: Tuned) -> "Figure":
-    from matplotlib import colormaps
-    from matplotlib.ticker import LogLocator
-
-    from fwh_mi.scores import plots
+def dose_figure(tuned: Tuned) -> Figure:
 
     figure, grid = plots.panels(1, 2, 4.4, 3.4)
     frame, best = pd.DataFrame(tuned["curve"]), tuned["best"]

@@ -1,7 +1,7 @@
 """What a steering vector, added at every token, does to a behaviour and to unrelated text."""
 
-import os
 from collections.abc import Sequence
+from itertools import batched
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fwh_mi.backends.runner import Runner
 from fwh_mi.data.design import TO_THE_END, Design
 from fwh_mi.data.layout import answer_table
+from fwh_mi.data.tokens import shared_start
 from fwh_mi.errors import require
 from fwh_mi.geometry.site import Site
 from fwh_mi.scores.lines import Lines
@@ -53,7 +54,7 @@ def questions(design: Design, name: str, pairs: Int[Tensor, "n 2"], side: int) -
             f"{name!r} has texts of one token, which the model never predicts; add answers to "
             "tune it",
         )
-        cut = max(1, len(os.path.commonprefix([text[:-1] for text in texts])))  # noqa: RUF071
+        cut = max(1, shared_start([text[:-1] for text in texts]))
         # Each text is its own question, as the first tokens may differ in a model without BOS.
         found += [
             Question(n, text[:cut], [text[cut:]], [sign])
@@ -63,7 +64,7 @@ def questions(design: Design, name: str, pairs: Int[Tensor, "n 2"], side: int) -
 
 
 class Behaviour:
-    """The shift in each pair's log-odds. Use it while `evaluating`."""
+    """The shift in each pair's log-odds. Use it while `measuring`."""
 
     def __init__(self, runner: Runner, asked: Sequence[Question], depth: int) -> None:
         def length(question: Question) -> int:
@@ -71,8 +72,7 @@ class Behaviour:
 
         self.asked = sorted(asked, key=length)
         size, self._lines = max(1, BATCH_TOKENS // length(self.asked[-1])), list[Lines]()
-        for start in range(0, len(asked), size):
-            part = self.asked[start : start + size]
+        for part in batched(self.asked, size, strict=False):
             answers = torch.atleast_3d(answer_table([question.answers for question in part]))
             # A lone answer needs its whole softmax, which one of a single token would be spared.
             answers = torch.nn.functional.pad(answers, (0, answers.shape[1] == 1), value=-1)
@@ -94,7 +94,7 @@ class Behaviour:
 
 
 class Harm:
-    """The change in the model's predictions all through some texts. Use it while `evaluating`."""
+    """The change in the model's predictions all through some texts. Use it while `measuring`."""
 
     def __init__(self, runner: Runner, texts: Sequence[list[int]], depth: int) -> None:
         inputs, none = [text[:-1] for text in texts], torch.zeros(len(texts), 0, 1).long()

@@ -36,7 +36,7 @@ class Levered(NamedTuple):
 def fitting_batch(
     runner: Runner, held: Held, name: str, most: int, seed: int, design: Design | None = None
 ) -> Batch:
-    """Up to `most` fitting pairs: as many as make one batch. Call it while `evaluating`."""
+    """Up to `most` fitting pairs: as many as make one batch. Call it while `measuring`."""
     design = design or runner.design
     require_target(design, name)
     longest = max(design.tokens.shape[1], tokens_rerun(design))

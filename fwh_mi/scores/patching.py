@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import evaluating
+from fwh_mi.backends.state import measuring
 from fwh_mi.data.design import Design
 from fwh_mi.estimators.readings import Readings
 from fwh_mi.estimators.sample import Sample
@@ -34,7 +34,7 @@ def patching(
     """
     name, size = sample.name, max(8, READS_A_STEP // readings.x.shape[1])
     changes, generator = sample.within.spectrum.root(), torch.Generator().manual_seed(readings.seed)
-    with evaluating(runner.backend), torch.enable_grad():
+    with measuring(runner.backend), torch.enable_grad():
         batch = fitting_batch(runner, readings, name, MOST_PAIRS, readings.seed)
         mixture = responses(batch, readings).lever(rank, changes).clone().requires_grad_()
         optimiser = torch.optim.Adam([mixture], betas=(0.8, 0.95), eps=1e-12)

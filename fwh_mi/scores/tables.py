@@ -4,16 +4,14 @@ import base64
 import html
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores.audit import Estimate, Finding
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+lazy from fwh_mi.scores import plots
+lazy from fwh_mi.scores.plots import render
 
 _number = "{:z.3f}".format
 
@@ -42,11 +40,10 @@ class Table:
 
 
 class Plotted(Table):
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         raise NotImplementedError
 
     def _repr_html_(self) -> str:
-        from fwh_mi.scores.plots import render
 
         image = base64.b64encode(render(self.plot(), dpi=100)).decode()
         picture = f'<img alt="{html.escape(self.title)}" src="data:image/png;base64,{image}">'
@@ -57,8 +54,7 @@ class Plotted(Table):
 class Matrix(Plotted):
     signed: bool = False
 
-    def plot(self) -> "Figure":
-        from fwh_mi.scores import plots
+    def plot(self) -> Figure:
 
         frame = self.frame
         figure, grid = plots.panels(1, 1, 5.5, max(3.6, 1.2 + 0.22 * len(frame)))
@@ -72,8 +68,7 @@ class Matrix(Plotted):
 class Curves(Plotted):
     """Indexed by factor and a setting; one panel for each column."""
 
-    def plot(self) -> "Figure":
-        from fwh_mi.scores import plots
+    def plot(self) -> Figure:
 
         figure, grid = plots.panels(1, len(self.frame.columns), 3.2, 2.8)
         for axes, column in zip(grid.flat, self.frame.columns, strict=True):
@@ -138,7 +133,7 @@ class Audit(Table):
     """The repair where it does better, or else the subspace as given. None without evidence."""
 
     @classmethod
-    def of(cls, site: str, findings: Mapping[str, Finding]) -> "Audit":
+    def of(cls, site: str, findings: Mapping[str, Finding]) -> Audit:
         records = {}
         for name, finding in findings.items():
             for role, row in finding.rows.items():

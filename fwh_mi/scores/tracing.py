@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fwh_mi.backends.plain import at
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import evaluating
+from fwh_mi.backends.state import measuring
 from fwh_mi.data.words import word_columns
 from fwh_mi.estimators.gradients import Responses
 from fwh_mi.geometry.site import Site
@@ -46,7 +46,7 @@ class Sweep:
         self.called_for, self.has = torch.empty(pairs.shape), (places >= 0).all(1)
         self.values = design.factors[name].values[pairs, 0].float()
         lengths, predictions = design.scored_at[pairs].amax(1) + 1, Predictions(runner, design)
-        with evaluating(runner.backend), torch.enable_grad():
+        with measuring(runner.backend), torch.enable_grad():
             for part in lengths.argsort().split(max(1, PASS_TOKENS // 2 // int(lengths.max()))):
                 self._fill(predictions, part, pairs[part].flatten(), places[part].flatten(0, 1))
         if facts.ignores_mean:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Int
 from torch import Tensor
+lazy from sklearn.metrics import roc_auc_score
 
 from fwh_mi.data.design import Design
 from fwh_mi.errors import require
@@ -32,7 +33,6 @@ def transfer(
     source: Readings, subspace: Subspace, target: Readings, bench: Bench, own: Subspace
 ) -> Transferred:
     """`own` is the target's encode subspace, and `bench` holds the target's pairs."""
-    from sklearn.metrics import roc_auc_score
 
     name, theirs = str(subspace.origin.factor), str(own.origin.factor)
     mine, factor = source.design.factors[name], target.design.factors[theirs]

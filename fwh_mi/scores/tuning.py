@@ -10,9 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from fwh_mi.backends.protocol import Writing
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import device_of, evaluating
+from fwh_mi.backends.state import device_of, measuring
 from fwh_mi.data.design import Design, Reader
 from fwh_mi.data.layout import encode
 from fwh_mi.errors import require
@@ -62,7 +61,7 @@ def tuned(
         return steering(directions[layer], torch.tensor([sign * strength])).affine().bias.float()
 
     curve = list[Dose]()
-    with evaluating(runner.backend):
+    with measuring(runner.backend):
         behaviour = Behaviour(runner, questions(design, name, choosing, side), depth)
         harm = Harm(runner, texts[::2], depth)
         for layer, found in directions.items():
@@ -166,7 +165,6 @@ def _samples(
     runner: Runner, prompts: Sequence[list[int]], direction: Subspace, by: float
 ) -> Iterator[Generation]:
     backend, design = runner.backend, runner.design
-    assert isinstance(backend, Writing)
     end = design.reader and design.reader.tokenizer.eos_token_id
     preamble = int((design.tokens == design.tokens[0]).all(0).cumprod(0).sum())
     preamble = preamble if preamble > 8 else design.bos  # A long one, as in a chat, is not shown.

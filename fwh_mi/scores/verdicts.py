@@ -10,8 +10,8 @@ MOST_COLLATERAL = 0.05  # Above that of a perfect patch, which is 0 unless facto
 STEERS, PARTLY_STEERS, READS = 0.5, 0.1, 0.5  # Two swaps and an R², which only choose words.
 
 # What is scored: answers, the whole next token, two responses' log-odds, or nothing.
-Behaviour = Literal["answers", "next token", "responses", "none"]
-Outcome = Literal["pass", "fail", "confounded", "unscored", "unclear", "no evidence"]
+type Behaviour = Literal["answers", "next token", "responses", "none"]
+type Outcome = Literal["pass", "fail", "confounded", "unscored", "unclear", "no evidence"]
 
 
 class Verdict(NamedTuple):

@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from fwh_mi.backends.inspection import has_site
 from fwh_mi.backends.plain import collect
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import device_of, evaluating
+from fwh_mi.backends.state import device_of, measuring
 from fwh_mi.errors import require
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
@@ -18,7 +19,7 @@ from fwh_mi.scores.batch import Pairs, has_target
 from fwh_mi.scores.patching import read_some, whole_patches
 
 CONFIRMING_PAIRS = 32
-TOLERANCE = 1e-2  # Rounding in half precision. A stream that is no sum misses by far more.
+TOLERANCE = 1e-2  # A stream that is no sum misses by far more.
 
 
 class Writer(NamedTuple):
@@ -60,9 +61,8 @@ def writers(runner: Runner, subspace: Subspace, pairs: Pairs, confirm: int) -> l
         own = [head for head in heads if head.layer == n]
         attention = Site(f"blocks.{n}.hook_attn_out")
         # Where a norm follows the heads, they have no separate shares, and stay as one row.
-        if (sum(moves[h] for h in own) - moves[attention]).norm() <= TOLERANCE * moves[
-            attention
-        ].norm():
+        left = sum(moves[head] for head in own) - moves[attention]
+        if own and left.norm() <= TOLERANCE * moves[attention].norm():
             del parts[attention]
             parts |= {head: (f"head {n}.{head.head}", n) for head in own}
     total = whole.square().sum()
@@ -87,16 +87,17 @@ def _heads(
     backend, maps = runner.backend, {}
     run = partial(backend.forward, runner.design.tokens[:1, :1].to(device_of(backend)))
     mixed: list[Tensor] = []
-    outputs = [Site(f"blocks.{n}.hook_attn_out") for n in range(depth)]
+    layers = [n for n in range(depth) if has_site(backend, f"blocks.{n}.attn.hook_z")]
+    outputs = [Site(f"blocks.{n}.hook_attn_out") for n in layers]
 
     def leaf(z: Tensor, hook: object) -> Tensor:
         mixed.append(z.detach().requires_grad_())
         return mixed[-1]
 
-    with evaluating(backend):
-        hooks = [(f"blocks.{n}.attn.hook_z", leaf) for n in range(depth)]
-        found = collect(backend, run, outputs, hooks) if depth else {}
-        for n, (z, output) in enumerate(zip(mixed, outputs, strict=True)):
+    with measuring(backend):
+        hooks = [(f"blocks.{n}.attn.hook_z", leaf) for n in layers]
+        found = collect(backend, run, outputs, hooks) if layers else {}
+        for n, z, output in zip(layers, mixed, outputs, strict=True):
             coordinates = found[output][0, 0] @ basis.to(z)
             slopes = [torch.autograd.grad(c, z, retain_graph=True)[0][0, 0] for c in coordinates]
             for head, weights in enumerate(torch.stack(slopes, -1).cpu().double()):

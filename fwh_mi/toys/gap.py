@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.special import entr
 
 from fwh_mi.backends.products import affine
-from fwh_mi.backends.protocol import Model
 from fwh_mi.errors import require
+from fwh_mi.toys.build import Network
 from fwh_mi.toys.gradient import make_batch
 from fwh_mi.worlds.world import World
 
@@ -43,11 +43,11 @@ class GapMeter:
             require(nats > 1e-7, f"{name} is uniform noise, with nothing to learn; change it")
 
     @torch.no_grad()
-    def __call__(self, model: Model) -> Gap:
+    def __call__(self, model: Network) -> Gap:
         head, joint_loss, predicted = model.unembed, 0.0, []
         batches = self.tokens.to(head.W_U.device).split(max(1, 512 // self.tokens.shape[1]))
         states = torch.cat([model.final_state(batch) for batch in batches]).flatten(0, 1)
-        weight, bias = head.W_U, head.b_U
+        weight, bias = head.W_U.data, head.b_U.data
         if not self.factored:
             order = self.codes.ids_by_rank
             weight, bias, membership = weight.T[order].T, bias[order], self.codes.membership[order]

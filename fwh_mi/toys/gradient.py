@@ -7,7 +7,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from fwh_mi.backends.protocol import Model
+from fwh_mi.toys.build import Network
+from fwh_mi.toys.layers import Unembed
 from fwh_mi.worlds.codes import Codebook
 from fwh_mi.worlds.world import World, kronecker
 
@@ -36,7 +37,7 @@ def make_batch(
 
 @torch.enable_grad()
 def backpropagate(
-    model: Model,
+    model: Network,
     codes: Codebook,
     batch: Batch,
     scratch: Float[Tensor, "..."],
@@ -65,7 +66,7 @@ def backpropagate(
 
 
 def _joint_head(
-    head: Model,
+    head: Unembed,
     codes: Codebook,
     state: Float[Tensor, "n d_model"],
     left: Float[Tensor, "n left"],

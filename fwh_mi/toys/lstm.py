@@ -2,10 +2,11 @@
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformer_lens import HookedTransformerConfig
-from transformer_lens.components import Embed, LayerNorm, Unembed
+from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
+
+from fwh_mi.toys.layers import CompositeEmbed, LayerNorm, Unembed
 
 
 class Layer(nn.Module):
@@ -15,7 +16,7 @@ class Layer(nn.Module):
         super().__init__()
         self.hook_resid_pre, self.hook_resid_post = HookPoint(), HookPoint()
         self.lstm = nn.LSTM(width, width, batch_first=True)
-        for weight in self.parameters():  # `build_model` draws the matrices from its own seed.
+        for weight in self.parameters():  # `new_network` draws the matrices from its own seed.
             nn.init.zeros_(weight)
 
     def forward(self, x: Float[Tensor, "batch pos width"]) -> Float[Tensor, "batch pos width"]:
@@ -25,11 +26,12 @@ class Layer(nn.Module):
 class HookedLSTM(HookedRootModule):
     tokenizer = None
 
-    def __init__(self, cfg: HookedTransformerConfig) -> None:
+    def __init__(self, embed: CompositeEmbed, cfg: TransformerBridgeConfig) -> None:
         super().__init__()
-        self.cfg, self.embed, self.hook_embed = cfg, Embed(cfg), HookPoint()
+        self.cfg, self.embed, self.hook_embed = cfg, embed, HookPoint()
         self.blocks = nn.ModuleList(Layer(cfg.d_model) for _ in range(cfg.n_layers))
-        self.ln_final, self.unembed = LayerNorm(cfg), Unembed(cfg)
+        self.ln_final, self.unembed = LayerNorm(cfg.d_model), Unembed(cfg.d_model, embed.outputs)
+        self.setup()
 
     def final_state(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
         """What the unembedding reads."""

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from fwh_mi.backends.protocol import Model
+from fwh_mi.toys.build import Network
 
 # Odd quintics, each the minimax fit to 1 on the range that the one before leaves. Together they
 # take singular values from [0.01, 1] to [0.7, 1.3]; more rounds cost more time than they save.
@@ -15,9 +15,9 @@ QUINTICS = ((7.869, -21.6582, 15.0808), (3.5922, -2.5877, 0.4897), (2.6674, -1.9
 
 
 class Muon:
-    def __init__(self, model: Model, dtype: torch.dtype, memory: float) -> None:
+    def __init__(self, model: Network, dtype: torch.dtype, memory: float) -> None:
         """`memory` is the share of the momentum that a step keeps."""
-        self.dtype, self.memory, self.width = dtype, memory, model.cfg.d_model
+        self.dtype, self.memory, self.width = dtype, memory, model.embed.W_E.shape[1]
         self.groups: list[list[Tensor]] = model.matrices()
         self.weights = [weight for group in self.groups for weight in group]
         self.momenta = [

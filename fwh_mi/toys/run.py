@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from torch import nn
-
 from fwh_mi import storage
 from fwh_mi.backends.devices import pick_device
 from fwh_mi.backends.protocol import Model
@@ -13,7 +11,7 @@ from fwh_mi.errors import require
 from fwh_mi.results import Recipe, Step
 from fwh_mi.settings import Training
 from fwh_mi.storage import CHECKPOINT, CONFIG, MODEL
-from fwh_mi.toys.build import build_model
+from fwh_mi.toys.build import build_model, weights_of
 from fwh_mi.worlds.specs import world_from_spec
 from fwh_mi.worlds.world import World
 
@@ -38,7 +36,7 @@ class Run:
     """A trained toy: its `model`, `world` and `settings`, and the `training` record."""
 
     model: Model
-    """A HookedTransformer or, for the recurrent toy, a HookedLSTM."""
+    """A TransformerBridge, or under TransformerLens 3 a HookedTransformer; or else a HookedLSTM."""
     world: World
     settings: Training
     training: Record
@@ -49,12 +47,12 @@ class Run:
 
     def untrained(self) -> Model:
         """The same model as it was before the first step: the control."""
-        return placed(build_model(self.world, self.settings), self.model.cfg.device)
+        return build_model(self.world, self.settings, device=str(self.model.cfg.device))
 
     def save(self, folder: str | Path) -> None:
         """Write the run to `folder`, for `load_run`. A folder that holds another run is refused."""
         claim(Path(folder), self.world, self.settings)
-        weights, record = dict(self.model.named_parameters()), asdict(self.training)
+        weights, record = weights_of(self.model), asdict(self.training)
         storage.write_tensors(Path(folder, MODEL), "model", weights, {"training": record})
 
     def __repr__(self) -> str:
@@ -70,11 +68,11 @@ def load_run(folder: str | Path, device: str = "auto") -> Run:
     with storage.reading(Path(folder, CONFIG), "run"):
         world, settings = world_from_spec(config["world"]), Training(**config["training"])
     weights, metadata = storage.read_tensors(Path(folder, MODEL), "model")
-    model = build_model(world, settings)
+    device = pick_device(device)
     with storage.reading(Path(folder, MODEL), "model"):
-        model.load_state_dict(dict(model.named_buffers()) | weights)
+        model = build_model(world, settings, weights, device)
         record = Record(**json.loads(metadata["training"]))
-    return Run(placed(model, pick_device(device)), world, settings, record)
+    return Run(model, world, settings, record)
 
 
 def describe(world: World, settings: Training) -> storage.Json:
@@ -98,8 +96,3 @@ def claim(folder: Path, world: World, settings: Training) -> None:
         )
     if not path.exists():
         storage.write_json(path, "run", config)
-
-
-def placed(model: Model, device: str) -> Model:
-    model.cfg.device = device
-    return nn.Module.to(model, device).eval()  # TransformerLens's own `to` prints.

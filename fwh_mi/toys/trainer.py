@@ -19,11 +19,10 @@ from fwh_mi.backends.devices import training_dtype
 from fwh_mi.errors import DivergedError
 from fwh_mi.results import Recipe, Step
 from fwh_mi.settings import Training
-from fwh_mi.toys.build import LARGE_TABLE_ROWS, build_model, initial_scales
+from fwh_mi.toys.build import LARGE_TABLE_ROWS, initial_scales, new_network
 from fwh_mi.toys.gap import Gap, GapMeter
 from fwh_mi.toys.gradient import Batch, backpropagate, make_batch
 from fwh_mi.toys.muon import Muon
-from fwh_mi.toys.run import placed
 from fwh_mi.worlds.world import World
 
 # Peak rates at d_model 120. They shrink with width as the initial weights do.
@@ -64,7 +63,7 @@ class Trainer:
     def __init__(self, world: World, settings: Training, device: str) -> None:
         self.world, self.settings, self.device = world, settings, device
         self.dtype = training_dtype(device)
-        self.live = placed(build_model(world, settings), device)
+        self.live = new_network(world, settings).to(device)
         self.model = copy.deepcopy(self.live)
         self.live.embed.sparse = device == "cpu"
         self.scratch = torch.empty(0, dtype=self.dtype, device=device)
@@ -83,7 +82,7 @@ class Trainer:
             eps=1e-10,  # The learnable gap is small, and so are its gradients.
             fused=True,
         )
-        seen = self.live.cfg.d_vocab_out - (len(world.factors) if factored else 1)
+        seen = self.live.embed.outputs - (len(world.factors) if factored else 1)
         default = HEAD_DECAY * max(0, 1 - seen / settings.d_model)
         self.head_decay = default if settings.head_decay is None else settings.head_decay
         self.meter = self.meter_on(VALIDATION, VALIDATION_TOKENS)
@@ -186,7 +185,9 @@ class Trainer:
             many = make_batch(
                 self.world, subtokens, self.live.embed.factored, settings.targets == "sampled"
             )
-            yield from map(Batch, *(part.to(self.device).split(settings.batch) for part in many))
+            yield from map(
+                Batch, *(part.to(self.device).split(settings.batch) for part in many), strict=True
+            )
 
     def _columns(self) -> Iterator[Int[Tensor, " token"] | None]:
         """For each step of a round, the tokens that a joint head is trained on, or None for all.

@@ -16,6 +16,7 @@ from fwh_mi.errors import require, require_type
 from fwh_mi.results import Step
 from fwh_mi.settings import Training, validated
 from fwh_mi.storage import CHECKPOINT, MODEL
+from fwh_mi.toys.build import build_model
 from fwh_mi.toys.gap import Gap
 from fwh_mi.toys.run import Record, Run, claim, describe, load_run
 from fwh_mi.toys.trainer import TEST, Trainer
@@ -125,4 +126,6 @@ def _finish(trainer: Trainer) -> Run:
         curve=trainer.curve,
         recipe=trainer.recipe(),
     )
-    return Run(trainer.model, trainer.world, trainer.settings, record)
+    world, settings = trainer.world, trainer.settings
+    model = build_model(world, settings, trainer.model.state_dict(), trainer.device)
+    return Run(model, world, settings, record)
