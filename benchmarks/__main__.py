@@ -32,7 +32,6 @@ JOBS = {
     "swaps": backends.swaps,
     "agreement": backends.agreement,
     "reading": backends.reading,
-    "fused": backends.fused_blocks,
     "hooked-generation": backends.hooked_generation,
     "start-up": commands.start_up,
     "commands": commands.whole,

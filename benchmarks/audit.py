@@ -10,7 +10,7 @@ from itertools import product
 
 import pandas as pd
 import torch
-from transformer_lens import HookedTransformer
+from transformer_lens import TransformerBridge
 
 import fwh_mi as fwh
 from benchmarks.timing import Rows
@@ -87,11 +87,11 @@ def planted(groups: int, seed: int, width: int = 64) -> fwh.Study:
     noise = torch.randn(4 * groups, width, generator=generator) / 8**0.5
     sizes = {"d_vocab": len(rows), "d_model": width, "d_vocab_out": 4, "n_layers": 1, "d_head": 1}
     plain = {"n_ctx": 1, "attn_only": True, "normalization_type": None, "device": "cpu"}
-    model = HookedTransformer(sizes | plain)
+    model = TransformerBridge.boot_native(sizes | plain | {"n_heads": width})
     for weight in model.parameters():
         weight.data.zero_()
-    model.embed.W_E.data = (values - 0.5) @ frame[:2] + (5 * shared + noise) / width**0.5
-    model.unembed.W_U.data = 2 * torch.stack([-frame[0], frame[0], -frame[1], frame[1]], 1)
+    model.W_E.data[:] = (values - 0.5) @ frame[:2] + (5 * shared + noise) / width**0.5
+    model.W_U.data[:] = 2 * torch.stack([-frame[0], frame[0], -frame[1], frame[1]], 1)
     factors = {
         f"factor {n}": fwh.Factor(
             values[:, n, None, None],

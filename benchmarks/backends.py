@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM
 
 import fwh_mi as fwh
 from benchmarks.timing import Job, Rows, Timing, apart, timed, versus
-from fwh_mi.backends import fused
 from fwh_mi.backends.plain import Done
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.data.lexicon import NOUNS
@@ -27,7 +26,6 @@ MODELS = {"gpt2": 9, "EleutherAI/pythia-70m": 4, "HuggingFaceTB/SmolLM2-135M-Ins
 BATCHES = (16, 48, 144)
 CLASSES: dict[str, Callable[[str], object]] = {
     "load_model": lambda name: fwh.load_model(name, "cpu"),
-    "TransformerBridge": lambda name: fwh.load_model(name, "cpu", revision="main"),
     "Hugging Face": lambda name: AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
 }
 
@@ -84,20 +82,6 @@ def reading() -> Rows:
             for texts, mine, peer in zip(INPUTS, ours, theirs, strict=True):
                 np.testing.assert_allclose((mine.value * peer.value).sum(1), 1, atol=1e-3)
                 yield versus(f"Reading {texts}, {name} by {kind}", "Hugging Face", mine, peer)
-
-
-def fused_blocks() -> Rows:
-    """Whether the hand-written blocks earn their place beside a HookedTransformer's own."""
-    for name in list(MODELS)[:2]:
-        ours, own = (apart(grammar_reading, name, allowed) for allowed in (True, False))
-        yield versus(f"Reading the grammar, {name}, fused", "its own modules, shared", ours, own)
-
-
-def grammar_reading(name: str, may_fuse: bool) -> Job:
-    model = CLASSES["load_model"](name)
-    if not may_fuse:
-        fused.is_plain = lambda model: False
-    return our_reading(model, fwh.grammar(model), MODELS[name])
 
 
 def each_input(name: str, kind: str, reader: Callable[[Any, fwh.Design, int], Job]) -> Job:

@@ -8,6 +8,7 @@ from benchmarks.backends import random_pairs
 from benchmarks.language import LAYER
 from benchmarks.timing import Job, Rows, apart, timed
 from fwh_mi.settings import Training
+from fwh_mi.toys.build import build_model
 from fwh_mi.toys.trainer import ROUND, Trainer
 
 CALLS = ("encode", "decode", "e1", "e4", "swap", "audit", "steering", "ridge_path")
@@ -35,7 +36,11 @@ def toy(factors: int, changes: dict[str, Any]) -> Job:
     trainer = Trainer(world, settings, "cpu")
     return lambda: [
         f"{timed(trainer.advance).seconds:.1f}",
-        *_study(trainer.model, lambda: world.vary_one(length=settings.context), None),
+        *_study(
+            build_model(world, settings, trainer.model.state_dict()),
+            lambda: world.vary_one(length=settings.context),
+            None,
+        ),
     ]
 
 

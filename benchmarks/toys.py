@@ -1,4 +1,4 @@
-"""Training and analysing toys, beside the stock HookedTransformer."""
+"""Training and analysing toys, beside TransformerLens's stock model."""
 
 import time
 import timeit
@@ -14,7 +14,7 @@ import fwh_mi as fwh
 from benchmarks.timing import Job, Rows, apart, versus
 from fwh_mi.backends.devices import training_dtype
 from fwh_mi.settings import Training
-from fwh_mi.toys.build import build_model
+from fwh_mi.toys.build import build_model, new_network, weights_of
 from fwh_mi.toys.gap import GapMeter
 from fwh_mi.toys.gradient import backpropagate, make_batch
 from fwh_mi.toys.trainer import ROUND, VALIDATION, VALIDATION_TOKENS, Trainer, stream
@@ -72,7 +72,9 @@ def stock_training(targets: str, rate: float, seconds: float, decays: bool) -> J
                 _stock_step(model, optimiser, world, subtokens, targets == "exact")
             spent += time.perf_counter() - start
             if spent > min(seconds, curve[-1][0] + 1):
-                curve.append((spent, meter(model).total))
+                network = new_network(world, Training())
+                network.load_state_dict(weights_of(model))
+                curve.append((spent, meter(network).total))
         return curve
 
     return job
@@ -169,9 +171,12 @@ def _stock_step(
 
 def _check_gradients(world: fwh.World) -> None:
     model, subtokens = build_model(world, Training()), world.sample(Training.batch)
-    weights = list(model.parameters())
-    theirs = torch.autograd.grad(_stock_loss(model, world, subtokens), weights)
-    batch = make_batch(world, subtokens, model.embed.factored, sampled=True)
-    backpropagate(model, world.codes, batch, torch.empty(0, dtype=training_dtype("cpu")))
-    flat = [torch.cat([g.flatten() for g in gs]) for gs in (theirs, [w.grad for w in weights])]
+    _stock_loss(model, world, subtokens).backward()
+    for weight in model.parameters():
+        weight.data = weight.grad
+    theirs, network = weights_of(model), new_network(world, Training())
+    batch = make_batch(world, subtokens, network.embed.factored, sampled=True)
+    backpropagate(network, world.codes, batch, torch.empty(0, dtype=training_dtype("cpu")))
+    ours = {name: weight.grad for name, weight in network.named_parameters()}
+    flat = [torch.cat([each[name].flatten() for name in ours]) for each in (theirs, ours)]
     assert torch.cosine_similarity(*flat, dim=0) > 0.99, "the two sides' gradients differ"

@@ -3,7 +3,7 @@
 import torch
 
 import fwh_mi as fwh
-from fwh_mi.backends.lens import HOOKED
+from fwh_mi.toys.build import HOOKED
 
 SITE, AXES = "blocks.0.hook_resid_post", torch.eye(12)
 

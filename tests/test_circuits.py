@@ -81,7 +81,7 @@ def test_the_writers_sum_to_the_whole(name):
 
 
 def test_a_stream_that_is_no_sum_has_no_writers():
-    with pytest.raises(fwh.InputError, match="not the plain sum"):
+    with pytest.raises(fwh.InputError, match="does not simply add"):
         fwh.Study(family("opt"), design_of(), 1).writers()
 
 

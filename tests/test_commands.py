@@ -408,6 +408,6 @@ def test_cut_foreign_and_newer_files_are_named(tmp_path):
     save_file({"basis": torch.ones(3, 1)}, model)
     with pytest.raises(fwh.InputError, match="not a subspace file"):
         fwh.Subspace.load(model)
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 3'))
-    with pytest.raises(fwh.InputError, match="format 3.*upgrade"):
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 4'))
+    with pytest.raises(fwh.InputError, match="format 4.*upgrade"):
         fwh.load_run(tmp_path)

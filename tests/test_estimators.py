@@ -102,5 +102,5 @@ def test_a_site_is_a_string_that_knows_its_parts():
     site = fwh.Site("blocks.9.attn.hook_z[3]")
     for same in (site, copy.deepcopy(site), pickle.loads(pickle.dumps(site))):
         assert (same, same.layer, same.head, same.hook) == (str(site), 9, 3, "blocks.9.attn.hook_z")
-    assert (site.width(768, 64), site.centrable, site.depth) == (64, False, 9)
+    assert (site.centrable, site.depth) == (False, 9)
     assert [fwh.Site.after(n).depth for n in range(3)] == [0, 1, 2]

@@ -14,6 +14,7 @@ from fwh_mi.hooks import ablate, activations, applied, keep, patch, steer
 from fwh_mi.settings import Training
 from fwh_mi.toys.trainer import Trainer
 
+pytestmark = pytest.mark.hooked
 STORED = Path(__file__).parent / "data" / "format-2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 

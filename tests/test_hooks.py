@@ -17,6 +17,7 @@ from fwh_mi.hooks import (
     steer,
 )
 
+pytestmark = pytest.mark.hooked
 SITE, LAST = "blocks.1.hook_resid_post", "blocks.2.hook_resid_post"
 
 

@@ -16,6 +16,7 @@ import fwh_mi as fwh
 from fwh_mi import gpt2_axes
 from fwh_mi.backends import loading
 from fwh_mi.hooks import ablate, activations, applied, capture, edit
+from fwh_mi.toys.build import HOOKED
 
 TOKENS = design_of().tokens[:2]
 NOUNS = "dog cat king boy girl nurse pilot judge farmer poet clerk baker".split()  # noqa: SIM905
@@ -30,6 +31,7 @@ def saved(model, folder, tokenizer_folder):
     return folder
 
 
+@pytest.mark.hooked
 @pytest.mark.parametrize(
     "name", ["gemma3", "gemma4", "qwen3", "qwen3_5_text", "gpt_oss", "granite", "falcon"]
 )
@@ -37,6 +39,8 @@ def test_loading_gives_the_models_own_outputs_and_runs_no_program(
     name, small_folder, tmp_path, monkeypatch
 ):
     model, started = family(name, **({"alibi": False} if name == "falcon" else {})), []
+    if HOOKED and name == "qwen3_5_text":
+        pytest.skip("TransformerLens 3.9 cannot bridge this transformers' Qwen 3.5")
     saved(model, tmp_path, small_folder)
     monkeypatch.setattr(subprocess, "check_call", lambda *args, **_: started.append(args))
     bridge = fwh.load_model(tmp_path, "cpu")

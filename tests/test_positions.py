@@ -9,9 +9,11 @@ from test_hooks import EDITS, LAST, LINE, PLANE, SITE, TOKENS, normal
 from torch.testing import assert_close
 
 import fwh_mi as fwh
+from fwh_mi.backends.lens import padded
 from fwh_mi.hooks import ablate, activations, applied, capture, edit, patch, steer
 from fwh_mi.hooks.placing import ShortStepWarning
 
+pytestmark = pytest.mark.hooked
 WORDS = [" the", " dog", " ran", " home", " and", " slept", " all", " day"]
 TEXTS = ["The boat", "After the long storm had passed the old ferry"]
 batches = st.lists(
@@ -202,13 +204,13 @@ def test_a_hook_that_generation_would_pass_by_is_refused(hooked):
 @pytest.mark.parametrize("bos", [True, False])
 def test_attention_sinks_are_spared_however_the_hook_is_attached(gpt2, gpt2_study, bos):
     fitted, site = gpt2_study.encode()["tense"], gpt2_study.site
-    texts, options = ["The boat sank", TEXTS[1]], {"prepend_bos": bos, "padding_side": "left"}
+    tokens, mask = padded(gpt2, ["The boat sank", TEXTS[1]], bos, "left")
 
     def edited(attach, hook):
         before, after = [], []
         notes = [(site, lambda x, hook, to=to: to.append(x)) for to in (before, after)]
         with attach([notes[0], hook, notes[1]]):
-            gpt2(texts, stop_at_layer=10, **options)
+            gpt2(tokens, stop_at_layer=10, attention_mask=mask.long())
         changed = (before[0] != after[0]).any(-1)
         return changed[0, -3 - bos :].tolist(), changed[1].tolist()
 

@@ -22,7 +22,10 @@ from fwh_mi.worlds.world import kronecker
 
 TINY = {"d_model": 12, "n_layers": 2, "context": 3, "device": "cpu"}
 CASES = [(world, "joint") for world in SMALL] + [(SMALL[0], "factored")]
-pytestmark = pytest.mark.filterwarnings("ignore::fwh_mi.toys.training.NotConvergedWarning")
+pytestmark = [
+    pytest.mark.hooked,
+    pytest.mark.filterwarnings("ignore::fwh_mi.toys.training.NotConvergedWarning"),
+]
 
 
 def network_of(run, model):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from importlib.metadata import version
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -14,9 +14,6 @@ from fwh_mi.backends.state import watching
 from fwh_mi.data.design import Reader
 from fwh_mi.data.tokens import opens_turns
 from fwh_mi.errors import require
-
-HOOKED = version("transformer-lens").startswith("3.")
-"""Whether TransformerLens still has HookedTransformer."""
 
 
 def attached(model: Model, layers: int, hooks: Sequence[Hook]) -> AbstractContextManager[object]:
@@ -38,9 +35,10 @@ def attached_to_bridge(bridge: Model, layers: int, hooks: Sequence[Hook]) -> Ite
         yield
 
 
-def is_on_bridge(point: object) -> bool:
-    """For a `resid_mid` hook point. Only a HookedTransformer's has that name as its own."""
-    return not HOOKED or "resid_mid" not in getattr(point, "name", "resid_mid")
+def called_by_bridge() -> bool:
+    """For a hook that has no model to ask. A bridge's hook points may be just like any other's."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(None))
+    return any(name.startswith("transformer_lens.model_bridge") for name in callers)
 
 
 def _carried(

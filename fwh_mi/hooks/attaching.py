@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fwh_mi.backends.inspection import fingerprint, has_biases, require_summed
-from fwh_mi.backends.lens import is_on_bridge
+from fwh_mi.backends.lens import called_by_bridge
 from fwh_mi.backends.protocol import Backend, Hook, Inputs, Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.state import uncompiled
@@ -34,7 +34,7 @@ class SiteHook:
         result = self.run(self.site.take(activation), now or Pass.unseen(*activation.shape[:2]))
         if result is not None and self.site.kind == "resid_mid" and now is None:
             require(
-                not is_on_bridge(hook),
+                not called_by_bridge(),
                 f"on a TransformerBridge this edit would miss the stream; {USE_APPLIED}",
             )
         return None if result is None else self.site.put(activation, result)

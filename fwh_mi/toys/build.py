@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
-from fwh_mi.backends.lens import HOOKED
 from fwh_mi.backends.protocol import Model
 from fwh_mi.errors import InputError, require_range, require_type
 from fwh_mi.settings import Training
@@ -23,6 +23,8 @@ from fwh_mi.worlds.world import World
 type Network = Transformer | HookedLSTM
 # At the default scale a large table's rare rows stay noise, and most factors are never learned.
 LARGE_TABLE_ROWS, LARGE_TABLE_SCALE = 1000, 0.02
+# TransformerLens 4 replaced HookedTransformer with a TransformerBridge around its own blocks.
+HOOKED = version("transformer-lens").startswith("3.")
 LensModel: Any = transformer_lens.HookedTransformer if HOOKED else TransformerBridge
 
 
