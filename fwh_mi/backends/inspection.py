@@ -28,16 +28,14 @@ def fingerprint(backend: Backend, site: Site) -> Fingerprint:
     table, end = backend.embedding().detach(), Site.after(backend.facts.layers)
     rows = table[_fixed_tokens(backend)].cpu().double()
     corner = (rows - rows.mean(1, keepdim=True))[:, :16].flatten()
-    # Folding the value biases moves a head's output, and leaves the stream as it was.
-    sites = [end] if site.head is None else [end, site]
-    found = _activations(backend, sites)
+    found = _activations(backend, [end] if site.head is None else [end, site])
     if not found[end].isfinite().all():
         with _fixed_pass(backend) as tokens:
             refuse_non_finite(backend, tokens)
-    found[end] = found[end] - found[end].mean(-1, keepdim=True)
     return Fingerprint(
         embedding=torch.cat([torch.tensor([backend.facts.layers]), normalize(corner, dim=0)]),
-        activations=torch.cat([normalize(found[each], dim=-1) for each in sites], -1),
+        stream=normalize(found[end] - found[end].mean(-1, keepdim=True), dim=-1),
+        head=None if site.head is None else normalize(found[site], dim=-1),
         rounding=torch.finfo(table.dtype).eps,
     )
 

@@ -19,7 +19,7 @@ class Native:
         cfg, text = model.cfg, model.tokenizer is not None
         self.model = model
         self.inner: Model = getattr(model, "original_model", model)
-        self.roots: list[nn.Module] = [model, self.inner]
+        self.roots: list[Model] = [model, self.inner]
         self.facts = Facts(
             name=cfg.model_name,
             layers=cfg.n_layers,

@@ -5,25 +5,33 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-SAME = 0.01  # The furthest that two unit vectors of one model lie apart.
-ROUNDING_GAIN = 16  # How many times its own size a rounding of the weights can grow in a pass.
+# The furthest that two unit vectors of one model lie apart. Loaders differ by under 1e-4.
+SAME_EMBEDDING, SAME_ACTIVATIONS = 1e-2, 2e-3
+ROUNDING_GAIN = 4  # Rounding the weights of pythia-160m moves its stream by 1.2 epsilons.
 
 
 class Fingerprint(NamedTuple):
+    """The activations are of a few fixed tokens, at unit length. A file of format 2 has none."""
+
     embedding: Float[Tensor, " n"]
     """The depth, and then a corner of the embedding at unit length."""
-    activations: Float[Tensor, "token width"] | None = None
-    """On a few fixed tokens, at unit length. A file of format 2 has none."""
+    stream: Float[Tensor, "token d_model"] | None = None
+    """After the last block."""
+    head: Float[Tensor, "token d_head"] | None = None
+    """For a subspace of one head, since folding the value biases moves that head's output."""
     rounding: float = 0.0
     """The machine epsilon of the weights."""
 
     def matches(self, other: Fingerprint) -> bool:
-        mine, theirs = self.embedding, other.embedding
-        if mine.shape != theirs.shape or (mine - theirs).norm() >= SAME:
-            return False
-        if self.activations is None or other.activations is None:
-            return True
-        if self.activations.shape != other.activations.shape:
-            return False
-        most = SAME + ROUNDING_GAIN * abs(self.rounding - other.rounding)
-        return bool((self.activations - other.activations).norm(dim=-1).mean() < most)
+        most = SAME_ACTIVATIONS + ROUNDING_GAIN * max(self.rounding, other.rounding)
+        return (
+            _near(self.embedding, other.embedding, SAME_EMBEDDING)
+            and _near(self.stream, other.stream, most)
+            and _near(self.head, other.head, most)
+        )
+
+
+def _near(a: Tensor | None, b: Tensor | None, most: float) -> bool:
+    if a is None or b is None:
+        return True
+    return a.shape == b.shape and bool((a - b).norm(dim=-1).mean() < most)

@@ -154,10 +154,10 @@ class Subspace:
         tensors = {"basis": self.basis} | (self.units._asdict() if self.units else {})
         tensors |= {} if self.mean is None else {"mean": self.mean}
         if self.fingerprint is not None:
-            embedding, activations, rounding = self.fingerprint
-            tensors["fingerprint"] = embedding
-            if activations is not None:
-                tensors |= {"activations": activations, "rounding": torch.tensor(rounding)}
+            embedding, stream, head, rounding = self.fingerprint
+            parts = {"fingerprint": embedding, "stream": stream, "head": head}
+            tensors |= {name: part for name, part in parts.items() if part is not None}
+            tensors["rounding"] = torch.tensor(rounding)
         described = asdict(self.origin) | {
             "sinks": self.sinks and json.dumps(self.sinks),
             "levels": self.levels,
@@ -180,7 +180,7 @@ class Subspace:
             loaded.units = Units(tensors["centre"], tensors["gain"]) if "gain" in tensors else None
             loaded.sinks = sinks and Sinks(*sinks)
             if "fingerprint" in tensors:
-                rest = tensors.get("activations"), float(tensors.get("rounding", 0))
+                rest = tensors.get("stream"), tensors.get("head"), float(tensors.get("rounding", 0))
                 loaded.fingerprint = Fingerprint(tensors["fingerprint"], *rest)
             loaded.levels = levels and tuple(levels)
         return loaded

@@ -119,7 +119,7 @@ def _require_fit(backend: Backend, hooks: Sequence[SiteHook]) -> None:
                 continue
             subspace.check_model(backend.facts.name, here(subspace.site))
             # Format 2 did not say whether value biases had been folded out of a head's output.
-            unsure = subspace.fingerprint.activations is None and subspace.site.head is not None
+            unsure = subspace.fingerprint.stream is None and subspace.site.head is not None
             require(
                 not (
                     unsure and hook.uses_mean and backend.facts.reads_text and has_biases(backend)
