@@ -33,7 +33,7 @@ def methods() -> Rows:
         half = torch.rand(len(x), generator=generator) < 0.5
 
         def ours(rows: Tensor, half: Tensor = half, join: bool = study is toy) -> list[Tensor]:
-            return [block.directions for block in independent_blocks(rows, half, join, 0)]
+            return [block.directions for block in independent_blocks(rows, half[None], join, 0)]
 
         seconds, _, blocks = timed(lambda x=x: ours(x))
         worst = min(max(_held(t, block[:, : t.rank]) for block in blocks) for t in truth)

@@ -10,11 +10,12 @@ from torch import Tensor
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import reader_of
 from fwh_mi.data import grammar as built_in
+from fwh_mi.data.chats import Template
 from fwh_mi.data.columns import Columns
 from fwh_mi.data.design import Design
 from fwh_mi.data.example_files import load_examples
 from fwh_mi.data.examples import examples_design
-from fwh_mi.data.layout import encode, rendered
+from fwh_mi.data.layout import encode
 from fwh_mi.data.pairs import pairs_design, split_pairs
 from fwh_mi.data.tables import NESTED
 from fwh_mi.data.utterances import Edited, Read, require_places, utterance
@@ -50,6 +51,7 @@ def read_pairs(
     edit: Edited | None = None,
     seed: int = 0,
     skip_bad_rows: bool = False,
+    chat_options: Mapping[str, object] = frozendict(),
 ) -> Design:
     """A design from `source`, a path, a DataFrame or a list of them, for `model` or a tokenizer.
 
@@ -61,7 +63,7 @@ def read_pairs(
     """
     require_places(read, edit)
     split = split_pairs(_listed(source), columns, orient, seed, skip_bad_rows)
-    return pairs_design(split, reader_of(model), read, edit)
+    return pairs_design(split, reader_of(model)._replace(chat_options=chat_options), read, edit)
 
 
 def read_examples(
@@ -74,6 +76,7 @@ def read_examples(
     edit: Edited | None = None,
     seed: int = 0,
     skip_bad_rows: bool = False,
+    chat_options: Mapping[str, object] = frozendict(),
 ) -> Design:
     """A design from `source`, one labelled text per row: a path, a DataFrame or a list of them.
 
@@ -87,23 +90,32 @@ def read_examples(
     act: "read", "last", "span" or "all". Behaviour is always scored at the end of the text.
 
     `seed` picks the third of the groups that is held out. With `skip_bad_rows`, rows that would be
-    refused are left out, and listed in the design's `notes`.
+    refused are left out, and listed in the design's `notes`. `chat_options` go to the chat
+    template, as in {"enable_thinking": False}.
 
         >>> read_examples("cities.csv", model, ["label"], columns={"group": "city"})
     """
     require_places(read, edit)
     examples = load_examples(_listed(source), factors, columns, seed, skip_bad_rows)
-    return examples_design(examples, reader_of(model), read, edit)
+    return examples_design(
+        examples, reader_of(model)._replace(chat_options=chat_options), read, edit
+    )
 
 
-def chat_tokens(model: Model, prompt: str | Sequence[Mapping[str, str]]) -> Int[Tensor, "1 pos"]:
+def chat_tokens(
+    model: Model,
+    prompt: str | Sequence[Mapping[str, str]],
+    chat_options: Mapping[str, object] = frozendict(),
+) -> Int[Tensor, "1 pos"]:
     """A user's message, or a list of messages, as the tokens that a design has for that prompt.
 
     >>> model.generate(chat_tokens(model, "How was your day?"))
     """
     reader = reader_of(model)
     asked = utterance("", prompt if isinstance(prompt, str) else NESTED + json.dumps(prompt)).prompt
-    return torch.tensor(encode(reader, [rendered(reader.tokenizer, asked)], bos=False))
+    return torch.tensor(
+        encode(reader, [Template(reader.tokenizer, chat_options).prompt(asked)], bos=False)
+    )
 
 
 def _listed(source: object) -> Sequence[object]:

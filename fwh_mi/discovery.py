@@ -26,8 +26,10 @@ from fwh_mi.study import Study
 
 LEAST_ROWS, MOST_ROWS = 96, 50_000
 SMALL_VOCABULARY, LARGEST_ALPHABET = 20_000, 10
+# With few rows one halving is luck, so the median of several is taken.
+MOST_HALVINGS, HALVING_ROWS = 5, 4000
 SHOWN = 3
-PER_ROW = ("tokens", "positions", "groups", "held_out", "starts", "ends", "edited")
+PER_ROW = ("tokens", "positions", "groups", "held_out", "starts", "ends", "edited", "replies")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -121,11 +123,13 @@ def _discovered(
         design, site, x, centre, facts.name, fingerprint(runner.backend, site), seed
     )
     means, ordinary = readings.x.mean(0), readings.x.norm(dim=-1) <= readings.sinks.norm
-    half = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed)) % 2 == 0
-    rows = readings.x - means  # Each position has its own mean, or position would be a factor.
-    blocks = independent_blocks(
-        rows[ordinary], half[:, None].expand_as(ordinary)[ordinary], join, seed
+    generator = torch.Generator().manual_seed(seed)
+    count = min(MOST_HALVINGS, max(1, HALVING_ROWS // ordinary.numel()))
+    halvings = torch.stack(
+        [torch.randperm(len(x), generator=generator) % 2 == 0 for _ in range(count)]
     )
+    rows = readings.x - means  # Each position has its own mean, or position would be a factor.
+    blocks = independent_blocks(rows[ordinary], halvings[:, ordinary.nonzero()[:, 0]], join, seed)
     if not design.text:
         blocks = beyond_tokens(blocks, rows[ordinary], design.tokens[:, 1:][ordinary])
     subspaces = [_subspace(readings, block, n) for n, block in enumerate(blocks)]

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import Concatenate, Self
 
@@ -14,6 +15,7 @@ from fwh_mi.backends.prefixes import distinct
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.runner import Runner
+from fwh_mi.backends.state import differentiable
 from fwh_mi.data.design import Design, require_design
 from fwh_mi.errors import NoEvidenceWarning, require, require_range
 from fwh_mi.estimators import linear
@@ -26,6 +28,7 @@ from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import patching
 from fwh_mi.scores.bench import Bench, draw_pairs, tokens_rerun
+from fwh_mi.scores.confounds import Confounds
 
 
 def current[Kind: Fitting, **Arguments, Result](
@@ -53,7 +56,9 @@ class Fitting:
     ) -> None:
         backend = backend_of(model)
         require_design(design)
-        where = Site.chosen(backend.facts.layers, layer, site)
+        where = Site.chosen(
+            backend.facts.layers, layer, site, design.default_layer(backend.facts.layers)
+        )
         runner = Runner(backend, design, [where])
         x = (
             runner.read_all()[where]
@@ -113,9 +118,14 @@ class Fitting:
             self.runner.require_unchanged()
         self._checked = True
         try:
-            yield
+            with differentiable(self.runner.backend):
+                yield
         finally:
             self._checked = before
+
+    @cached_property
+    def confounds(self) -> Confounds:
+        return Confounds(self.runner, self.readings)
 
     @cached_property
     def bench(self) -> Bench:
@@ -246,7 +256,9 @@ class Fitting:
         if hasattr(given, "predict"):
             given = probe_weights(given, self.readings.x[:, -1])
         subspace = given if isinstance(given, Subspace) else Subspace(given, self.site)
-        return self.readings.calibrated(name, subspace)
+        found = self.readings.calibrated(name, subspace)
+        found.origin = replace(found.origin, confound=self.confounds.find(name, found.basis))
+        return found
 
     def _fit(
         self,
@@ -263,10 +275,15 @@ class Fitting:
         rank = sample.rank if rank is None else rank
         require_range("rank", rank, 1, sample.x.shape[-1])
         if isinstance(estimator, str):
-            return self.readings.subspace(name, known[estimator](sample, rank), estimator)
+            return self._checked_subspace(name, known[estimator](sample, rank), estimator)
         vectors = Subspace(estimator(sample, rank), self.site)
         vectors.check_stream(sample.x[:2])
-        return self.readings.subspace(name, vectors.basis, getattr(estimator, "__name__", "given"))
+        return self._checked_subspace(name, vectors.basis, getattr(estimator, "__name__", "given"))
+
+    def _checked_subspace(self, name: str, vectors: Tensor, estimator: str) -> Subspace:
+        found = self.readings.subspace(name, vectors, estimator)
+        found.origin = replace(found.origin, confound=self.confounds.find(name, found.basis))
+        return found
 
     def _default(self, name: str) -> str:
         labelled = self.design.text or self.design.factors[name].sides

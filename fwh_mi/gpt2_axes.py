@@ -1,7 +1,9 @@
 """`python -m fwh_mi.gpt2_axes`. Files and flags are checked before the model loads."""
 
+import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +15,7 @@ from fwh_mi.data.neutral import neutral_texts
 from fwh_mi.data.pairs import Split, pairs_design, split_pairs
 from fwh_mi.data.tables import read_lines
 from fwh_mi.data.utterances import Edited, Read
-from fwh_mi.errors import require, require_range
+from fwh_mi.errors import InputError, require, require_range
 from fwh_mi.results import AxesResults, Unlabelled
 from fwh_mi.settings import METHOD
 lazy from fwh_mi.backends.loading import count_layers, load_weights
@@ -29,7 +31,18 @@ lazy from fwh_mi.runs.folder import run_folder
 
 # The flags, besides the files, that decide what a run holds.
 EXTRAS = ("patching", "sign_free", "trace", "discover")
-DECISIVE = ("model", "revision", "dtype", "layer", "read", "edit", *EXTRAS, "gguf", "seed")
+DECISIVE = (
+    "model",
+    "revision",
+    "dtype",
+    "layer",
+    "read",
+    "edit",
+    "chat_options",
+    *EXTRAS,
+    "gguf",
+    "seed",
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,8 @@ class Flags:
     """Find grammar axes, or the factors of your own data, in a language model, and test them."""
 
     layer: str = "auto"
-    """N reads blocks.N.hook_resid_post. auto is three quarters of the depth, so 9 in GPT-2. all
-    adds every other layer, and recommends a layer and strength to steer at."""
+    """N reads blocks.N.hook_resid_post. auto is three quarters of the depth, so 9 in GPT-2, or a
+    quarter for spans. all adds every other layer, and recommends a setting to steer at."""
     model: str = "gpt2"
     """A TransformerLens name, a Hugging Face id or a local folder."""
     revision: str | None = None
@@ -61,6 +74,8 @@ class Flags:
     orient: str | None = None
     """A column that describes side a, as in case, case=singular or case=one,two. Pairs are turned
     so that all agree."""
+    chat_options: str = "{}"
+    """Options for the model's chat template, as JSON, such as '{"enable_thinking": false}'."""
     skip_bad_rows: bool = False
     """Leave out the rows that would be refused, and list them in the report."""
     sign_free: bool = False
@@ -97,6 +112,7 @@ def command(flags: Flags) -> int:
         "--neutral and --gguf need --layer all",
     )
     require(not flags.gguf or find_spec("gguf"), "--gguf needs this package's gguf extra")
+    _chat_options(flags)
     data, neutral, texts = _data(flags), neutral_texts(flags.neutral), _texts(flags)
     config = METHOD | {
         "study": {key: getattr(flags, key) for key in DECISIVE},
@@ -133,11 +149,11 @@ def _study(
         folder.save_subspaces(reports / "subspaces" / "discovered", found)
         write_discovery_report(reports, unlabelled)
         return unlabelled
-    design = None
+    design, reader = None, reader_of(model)._replace(chat_options=_chat_options(flags))
     if isinstance(data, Split):
-        design = pairs_design(data, reader_of(model), flags.read, flags.edit)
+        design = pairs_design(data, reader, flags.read, flags.edit)
     elif data:
-        design = examples_design(data, reader_of(model), flags.read, flags.edit)
+        design = examples_design(data, reader, flags.read, flags.edit)
     extras = [name for name in EXTRAS if getattr(flags, name)]
     results, subspaces = study_axes(
         model, design, layer, flags.layer == "all", extras, flags.seed, neutral
@@ -148,6 +164,13 @@ def _study(
     folder.save_steering(reports / "steering", results["tuning"], subspaces, endings)
     write_axes_report(reports, results)
     return results
+
+
+def _chat_options(flags: Flags) -> dict[str, object]:
+    with suppress(json.JSONDecodeError):
+        if isinstance(options := json.loads(flags.chat_options), dict):
+            return options
+    raise InputError('--chat-options takes a JSON object, such as {"enable_thinking": false}')
 
 
 def _texts(flags: Flags) -> list[str] | None:

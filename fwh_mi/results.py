@@ -34,6 +34,7 @@ class Scores(TypedDict):
     overlap_with_encode: float
     overlap: float
     max_cosine: float
+    isolation: float  # The largest entry off the diagonal.
     e4_off_diagonal: float
     e4_refit_off_diagonal: float
     orthogonalizing_loss: float
@@ -180,6 +181,7 @@ class Recommended(Dose):
     by: float  # The strength, with the sign that `steer` takes.
     effect_interval: tuple[float, float]
     random: float  # The largest effect, either way, of a few random vectors of that length.
+    verdict: str  # The audit's, on the direction at this layer.
     works: bool
 
 
@@ -195,6 +197,7 @@ class Tuned(TypedDict):
     curve: list[Dose]
     best: Recommended | None
     samples: list[Generation]
+    rejected: dict[str, str]  # The audit's verdict at each layer that it ruled out.
 
 
 class Traced(TypedDict):

@@ -11,7 +11,7 @@ lazy from pydantic import TypeAdapter, ValidationError
 from fwh_mi.errors import InputError, first_problem, require, require_memory, require_range
 
 # Part of each run's and cell's key. A test fails if results change and this does not.
-METHOD = {"method": 4}
+METHOD = {"method": 5}
 MAX_FACTORS = 38  # One more overflows 64-bit composite ids.
 MAX_ALPHABET = 1024
 MAX_STATES = 256

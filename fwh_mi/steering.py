@@ -1,7 +1,7 @@
 """From a design to a steering vector that is ready to use."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import pandas as pd
@@ -47,6 +47,15 @@ class Tuning(Plotted):
 
     def _repr_html_(self) -> str:
         return f"<p class='mathjax_ignore'>{html.escape(self.title)}</p>{super()._repr_html_()}"
+
+
+def auditor(model: Model, design: Design, name: str, seed: int) -> Callable[[int], str]:
+    """From a layer to the audit's verdict on the factor's direction there."""
+
+    def verdict(layer: int) -> str:
+        return Study(model, design, layer, seed=seed).audit({name: None})["verdict"][name, "given"]
+
+    return verdict
 
 
 def tune(
@@ -99,6 +108,7 @@ def tune(
         if study.readings.evidence(name).found:
             directions[study.site.layer] = study.encode(factors=name)[name]
     require(directions, f"there is no evidence of {name!r} at these layers, so nothing to steer")
-    results = tuned(study.runner, directions, texts, sides.index(wanted), strengths, budget, seed)
+    audit, side = auditor(model, design, name, seed), sides.index(wanted)
+    results = tuned(study.runner, directions, texts, audit, side, strengths, budget, seed)
     frame = pd.DataFrame(results["curve"]).set_index(["layer", "strength"])
     return Tuning(advice(results), frame, results, directions)

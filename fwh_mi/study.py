@@ -27,7 +27,8 @@ class Study(Circuits):
 
     `model` is a HookedTransformer, a TransformerBridge or a Hugging Face causal model. `design`
     comes from `grammar`, `read_pairs`, `read_examples` or `world.vary_one()`. The site is the
-    output of block `layer`, by default the last, or any `site` but `hook_embed` and `resid_mid`.
+    output of block `layer`, or any `site` but `hook_embed` and `resid_mid`. The default is the last
+    layer of a toy, three quarters of the depth for texts, and a quarter for spans.
     Interventions use at most `pairs` held-out pairs per factor. `seed` fixes all sampling.
     `activations` saves the forward pass if the site has been read already.
 
@@ -120,6 +121,20 @@ class Study(Circuits):
         return Matrix("Swap and collateral", frame)
 
     @current
+    def isolation(self, subspaces: object = None) -> Matrix:
+        """A matrix of each factor's swap (columns) when each of `subspaces` is patched from that
+        factor's own donors.
+
+        The diagonal is swap. Off it, 0 means that the subspace holds nothing of the other factor,
+        and 1 that it holds all of it. Collateral cannot show that, since a donor brings only the
+        factor in which it differs.
+
+            >>> study.isolation(study.decode()).plot()
+        """
+        frame = causal.isolation(self.bench, self.readings, self._given(subspaces))
+        return Matrix("Isolation: swap from each factor's donors", frame)
+
+    @current
     def audit(self, subspaces: object = None) -> Audit:
         """A table of whether each of `subspaces` is safe to steer with, beside three controls.
 
@@ -143,7 +158,7 @@ class Study(Circuits):
         writes = self.encode(factors=[name for name in given if self.readings.evidence(name).found])
         refits = {name: (found, linear.refitter(found)) for name, found in writes.items()}
         audited = {name: given[name] or writes.get(name) for name in given}
-        findings = audit(self.bench, self.readings, audited, refits, self.readouts_of(writes))
+        findings = audit(self.bench, self.confounds, audited, refits, self.readouts_of(writes))
         return Audit.of(self.site, findings)
 
     @current
@@ -204,6 +219,10 @@ class Study(Circuits):
         """
         require_type(target, Study, "a Study as the target")
         found = self._given(subspaces)
+        given = subspaces if isinstance(subspaces, Mapping) else dict.fromkeys(found, subspaces)
+        for name, subspace in given.items():
+            if isinstance(subspace, Subspace) and subspace.fingerprint is None:
+                found[name] = found[name].transferred()
         alone = len(self.factors) == len(target.factors) == 1
         names = {
             n: target.factors[0] if alone else n for n in found if alone or n in target.factors

@@ -10,6 +10,7 @@ lazy from matplotlib.figure import Figure
 from fwh_mi.backends.protocol import Model
 from fwh_mi.backends.registry import backend_of
 from fwh_mi.backends.runner import Runner
+from fwh_mi.backends.state import differentiable
 from fwh_mi.data.design import Design, require_design
 from fwh_mi.errors import require_range
 from fwh_mi.geometry.site import Site
@@ -64,7 +65,9 @@ def trace(
     require_range("words", words, 1, 64)
     require_range("confirm", confirm, 0, 10**6)
     runner = Runner(backend, design, [Site.after(n) for n in range(backend.facts.layers + 1)])
-    results = {n: traced(runner, n, pairs, words, confirm, seed) for n in design.names(factors)}
+    with differentiable(backend):
+        names = design.names(factors)
+        results = {n: traced(runner, n, pairs, words, confirm, seed) for n in names}
     frame = pd.concat({name: _frame(found) for name, found in results.items()}, names=["factor"])
     return Trace("Trace; estimate is from gradients, and patched from real patches", frame, results)
 

@@ -37,7 +37,7 @@ def mixed(seed):
 def test_planted_blocks_are_found_and_a_product_is_no_factor(seed):
     x, frame = mixed(seed)
     for join, ranks in ((True, [2, 2]), (False, [2, 1, 1])):
-        blocks = independent_blocks(x, HALF, join, seed)
+        blocks = independent_blocks(x, HALF[None], join, seed)
         assert [block.directions.shape[1] for block in blocks] == ranks
         assert (frame[:2].double() @ blocks[0].directions).square().sum() > 1.98
 
@@ -49,7 +49,7 @@ def test_noise_and_shuffled_activations_hold_nothing(seed):
     gaussian = torch.randn(3000, 24, generator=generator) * torch.linspace(3, 0.1, 24) @ frame
     shuffled = x.gather(0, torch.rand(x.shape, generator=generator).argsort(0))
     for nothing in (gaussian, shuffled, 0 * x):
-        assert not independent_blocks(nothing, HALF, True, seed)
+        assert not independent_blocks(nothing, HALF[None], True, seed)
 
 
 @pytest.fixture(scope="module")

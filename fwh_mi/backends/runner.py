@@ -99,9 +99,7 @@ class Runner:
     def logits(
         self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
     ) -> Float[Tensor, "n read out"]:
-        logits = self._scoring.logits(self._placed(final), columns).float()
-        require(not logits.detach().amax().isnan(), "the model's logits are not finite")
-        return logits
+        return self._scoring.logits(self._placed(final), columns).float()
 
     def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
         weigh = self._weighing.weighing(self._placed(weights))

@@ -142,8 +142,7 @@ class Shared(Plain):
     def logits(
         self, final: Float[Tensor, "n read d_model"], columns: Int[Tensor, " out"] | None = None
     ) -> Float[Tensor, "n read out"]:
-        vocabulary = len(self.backend.embedding())
-        with Products(columns=(vocabulary, slice(None) if columns is None else columns)):
+        with Products(columns=(self._vocabulary, slice(None) if columns is None else columns)):
             return self.backend.head(final)
 
     def weighing(self, weights: Float[Tensor, "n read vocab"]) -> Weigh:
@@ -173,6 +172,11 @@ class Shared(Plain):
         run = partial(self.backend.forward, tokens.to(device_of(self.backend)))
         with self._sharing(prefixes, sites):
             return collect(self.backend, run, sites)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        stream = self.backend.embedding().new_zeros(1, 1, self.backend.facts.d_model)
+        return self.backend.head(stream).shape[-1]
 
     @cached_property
     def _slow_gelus(self) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from torch import nn
 
 from fwh_mi.backends.precision import HALF, Float32
 from fwh_mi.backends.protocol import Backend
+from fwh_mi.errors import require
 
 # Hooks that these libraries put on a model for their own bookkeeping.
 _BOOKKEEPERS = ("transformers.", "transformer_lens.model_bridge.", "accelerate.")
@@ -95,6 +96,18 @@ def measuring(backend: Backend) -> Iterator[None]:
                 if "flash" in str(getattr(config, "_attn_implementation", "")):  # Half only.
                     stack.enter_context(overriding(config, "_attn_implementation_internal", "sdpa"))
         yield
+
+
+def differentiable(backend: Backend) -> AbstractContextManager[object]:
+    """Out of inference mode, in which no gradient could be taken, unless the weights are of it."""
+    return torch.inference_mode(backend.embedding().is_inference())
+
+
+def require_gradients(backend: Backend) -> None:
+    require(
+        not backend.embedding().is_inference(),
+        "this needs gradients, and the model was made in torch.inference_mode(); load it outside",
+    )
 
 
 @contextmanager

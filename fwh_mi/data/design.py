@@ -1,6 +1,6 @@
 """The vary-one design: all that the analysis knows of a world, a grammar or a file of pairs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ class Reader(NamedTuple):
     bos: bool  # Whether a text starts with BOS.
     vocabulary: int
     world: tuple[list[int], int] | None = None  # A toy's alphabets, and its scrambling's seed.
+    chat_options: Mapping[str, object] = frozendict()  # For the chat template.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -84,6 +85,8 @@ class Design:
     """The first and last token that an intervention changes. By default, those read."""
     place: str = "the positions given"
     """Where the rows are read, in words."""
+    replies: Int[Tensor, " row"] | None = None
+    """If the rows are chats, the token at which the assistant's reply starts, or would start."""
 
     def __post_init__(self) -> None:
         for holder in (self, *self.factors.values()):  # Only batches go to the model's device.
@@ -104,6 +107,14 @@ class Design:
             groups = self.groups[factor.sets]
             together = factor.covariates is not None or (groups == groups[:, :1]).all()
             require(together, f"a set of {name!r} spans two groups")
+            require(
+                (factor.target is None) == (self.marginals is None),
+                f"{name!r} needs both its `target` and the design's `marginals`, or neither",
+            )
+            require(
+                factor.target is None or are_probabilities(factor.target),
+                f"the target of {name!r} must be probabilities that sum to 1",
+            )
 
     @property
     def text(self) -> bool:
@@ -138,6 +149,17 @@ class Design:
         same = self.scored_at.equal(read[:, 1]) and self.edited_at.equal(read)
         return same and self.starts is None and self.answer_length == 1
 
+    def default_layer(self, layers: int) -> int:
+        """The last for a toy, and three quarters of the depth for texts.
+
+        An edit before the end of a text acts only through later attention, which has mostly done
+        its work by then. Such a design takes a quarter of the depth.
+        """
+        if not self.text:
+            return layers - 1
+        early = (self.edited_at[:, 1] < self.scored_at).double().mean() > 0.5
+        return layers // 4 if early else layers * 3 // 4
+
     def names(self, names: Iterable[str] | None = None) -> list[str]:
         """Those factors' names, checked; by default all of them."""
         known = list(self.factors)
@@ -154,6 +176,10 @@ class Design:
     def __repr__(self) -> str:
         rows, groups = len(self.tokens), len(self.groups.unique())
         return f"Design({rows:,} rows in {groups:,} groups; {', '.join(self.factors)})"
+
+
+def are_probabilities(x: Float[Tensor, "*shape outcome"]) -> bool:
+    return bool(x.min() > -1e-6 and (x.sum(-1) - 1).abs().max() < 1e-3)
 
 
 def require_design(design: object) -> None:

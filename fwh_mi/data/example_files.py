@@ -17,6 +17,7 @@ ROLES = ("text", "prompt", "response", "messages", "group", "span", "answer")
 KNOWN_TEXTS = ("text", "messages", "response", "statement", "sentence", "prompt")
 MIN_ROWS, MAX_LEVELS, MAX_FACTORS = 4, 100, 100
 CATEGORY = ":category"
+WIDEST_GAP = 3  # Between a number and the rest, in units of their range.
 
 
 class Example(NamedTuple):
@@ -72,16 +73,23 @@ def load_examples(
     sheets = [sheet for source in sources for sheet in read_sheets(source, is_header)]
     rows = [row for sheet in sheets for row in _examples(sheet, named, names, log)]
     rows = _well_spaced(rows, log)
+    for n, name in enumerate(names):
+        rows = rows if name != listed[n] else _tame(name, rows, n, log)
+    log.require_rows(rows)
     rows.sort(key=lambda row: (*row[:3], row.group or ""))
     for row in rows:
         require(bool(row.answer) == bool(rows[0].answer), f"{row.source}: some rows have no answer")
-    groups = grouped([[row.said] for row in rows], [row.group for row in rows], seed, log)
+    found = {name: _column(name, rows, n, name != listed[n]) for n, name in enumerate(names)}
+    classes = {name: column.codes for name, column in found.items() if column.levels}
+    strata = [
+        {(name, codes[n]): MIN_ROWS for name, codes in classes.items()} for n in range(len(rows))
+    ]
+    groups = grouped([[row.said] for row in rows], [row.group for row in rows], strata, seed, log)
     require(
         len(set(groups)) >= MIN_GROUPS,
         f"{sheets[0].source}: there are {len(set(groups))} groups and a study needs {MIN_GROUPS} "
         "(rows that share a text or a group count as one)",
     )
-    found = {name: _column(name, rows, n, name != listed[n]) for n, name in enumerate(names)}
     return Examples(rows, groups, _held_out(groups, found), found, log)
 
 
@@ -122,7 +130,7 @@ def _well_spaced(rows: list[Example], log: Log) -> list[Example]:
     spaced, kept, glued = any(row.answer.startswith(" ") for row in rows), [], 0
     for row in rows:
         with log.row(row.source):
-            joins = row.said.text[-1:].isalnum() and row.answer[:1].isalnum()
+            joins = row.said.runs_into(row.answer)
             require(
                 not (joins and spaced),
                 f"unlike others, the answer {row.answer!r} starts with no space",
@@ -134,6 +142,36 @@ def _well_spaced(rows: list[Example], log: Log) -> list[Example]:
             f"{glued} answers have no leading space, so they are scored as the rest of the last "
             "word."
         )
+    return kept
+
+
+def _tame(name: str, rows: list[Example], place: int, log: Log) -> list[Example]:
+    """Without numbers so far from the rest, as -999 is, that they alone would set the slope."""
+    numbers = [_number(row.labels[place]) for row in rows]
+    if not all(map(math.isfinite, numbers)) or len(ordered := sorted(set(numbers))) < 3:
+        return rows
+    # From the middle half of the values outwards, while the gap to the next one is not too wide.
+    widest = WIDEST_GAP if len(ordered) > 5 else 10  # A few doses may well be far apart.
+    low, high = len(ordered) // 4, len(ordered) - 1 - len(ordered) // 4
+    if len(ordered) == 3:
+        low, high = (0, 1) if ordered[1] - ordered[0] < ordered[2] - ordered[1] else (1, 2)
+    while True:
+        reach = widest * (ordered[high] - ordered[low])
+        if low and ordered[low] - ordered[low - 1] <= reach:
+            low -= 1
+        elif high + 1 < len(ordered) and ordered[high + 1] - ordered[high] <= reach:
+            high += 1
+        else:
+            break
+    kept = []
+    for row, number in zip(rows, numbers, strict=True):
+        with log.row(row.source):
+            require(
+                ordered[low] <= number <= ordered[high],
+                f"{name!r} is {row.labels[place]}, and the rest run from {ordered[low]:g} to "
+                f"{ordered[high]:g}; correct it, take logarithms, or ask for {name}{CATEGORY}",
+            )
+            kept.append(row)
     return kept
 
 
@@ -151,8 +189,10 @@ def _column(name: str, rows: list[Example], place: int, categorical: bool) -> Co
             f"{odd[0].source}: {name!r} is {odd[0].labels[place]!r} among numbers; write it as "
             f"1234.5, or ask for {name}{CATEGORY}",
         )
-    keys: list[float | str] = [*numbers] if numeric else [*map(folded, cells)]
-    members: dict[float | str, list[Example]] = {}
+    # 1.1 and 1.10 are two classes. Only a spreadsheet's 1.0 is taken for 1.
+    spellings = cells if categorical else [re.sub(r"^(-?\d+)\.0$", r"\1", cell) for cell in cells]
+    keys = [(n if numeric else 0, folded(s)) for n, s in zip(numbers, spellings, strict=True)]
+    members: dict[tuple[float, str], list[Example]] = {}
     for value, row in zip(keys, rows, strict=True):
         members.setdefault(value, []).append(row)
     where = rows[0].source.rpartition(", row")[0]

@@ -1,9 +1,10 @@
 """From checked examples to a design: vary-one sets where there are groups, and none where not."""
 
 import random
+from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from itertools import batched
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import batched, pairwise
 
 import torch
 from jaxtyping import Float
@@ -17,6 +18,7 @@ from fwh_mi.data.utterances import Edited, Read
 from fwh_mi.errors import require
 
 MOST_ANSWERS = 100
+NEIGHBOURS = 64  # In a larger set, a counterpart is sought this far either way in sorted order.
 
 
 def examples_design(
@@ -94,9 +96,9 @@ def _factor(
             f"{kind}. Observational: no group holds rows that differ in it alone, so it is "
             "estimated from class means, adjusted for the other factors and for nothing else."
         )
-    pairs = torch.tensor(_pairs(sets or list(_gathered(held_out.tolist()).values()), codes)).view(
-        -1, 2
-    )
+    near = {row: found for s in sets for row, found in _counterparts(s, codes, layout.ids).items()}
+    drawn = _pairs(sets or list(_gathered(held_out.tolist()).values()), codes, near)
+    pairs = torch.tensor(drawn).view(-1, 2)
     fitted, scored = (pairs[held_out[pairs[:, 0]] == held] for held in (False, True))
     differences = (values[name][fitted[:, 1]] - values[name][fitted[:, 0]]).double()
     require(
@@ -105,7 +107,7 @@ def _factor(
         and torch.linalg.matrix_rank(differences.T @ differences, rtol=1e-9) == rank,
         f"{where}: some values of {name!r} are in too few groups to be both fitted and held out",
     )
-    answers = _answers(examples, layout, codes, rest, sets)
+    answers = _answers(examples, layout, codes, rest, near)
     if rows[0].answer and answers is None:
         note += (
             " It is not scored on the answers: they do not follow it, or it has too many values."
@@ -138,15 +140,47 @@ def _gathered[Key: Hashable](keys: Sequence[Key]) -> dict[Key, list[int]]:
     return rows
 
 
-def _pairs(sets: list[list[int]], codes: list[float]) -> list[tuple[int, int]]:
-    """Each row with a random one of its set that has another value. The lower value comes first."""
+def _counterparts(
+    members: list[int], codes: list[float], ids: list[list[int]]
+) -> dict[int, dict[float, int]]:
+    """For each row of a set and each value, the row with that value whose text is most like it.
+
+    A set may hold several questions, and a donor must ask the same one as its base.
+    """
+    tokens = {row: {*ids[row], *pairwise(ids[row])} for row in members}
+    by_value: dict[float, list[int]] = defaultdict(list)
+    for row in sorted(members, key=ids.__getitem__):
+        by_value[codes[row]].append(row)
+
+    def nearest(row: int, rows: list[int]) -> int:
+        if len(rows) == 1:
+            return rows[0]
+        place = bisect(rows, ids[row], key=ids.__getitem__)
+        candidates = rows[max(0, place - NEIGHBOURS) : place + NEIGHBOURS]
+        return min(candidates, key=lambda other: len(tokens[row] ^ tokens[other]))
+
+    if len(by_value) == len(members):
+        only = {code: rows[0] for code, rows in by_value.items()}
+        return dict.fromkeys(members, only)
+    return {
+        row: {code: nearest(row, rows) for code, rows in by_value.items()} | {codes[row]: row}
+        for row in members
+    }
+
+
+def _pairs(
+    sets: list[list[int]], codes: list[float], near: Mapping[int, Mapping[float, int]]
+) -> list[tuple[int, int]]:
+    """Each row with its counterpart at a random other value. The lower value comes first."""
     stream, pairs = random.Random(0), set()
     for members in sets:
         ordered = sorted(members, key=codes.__getitem__)
         for run in _gathered([codes[row] for row in ordered]).values():
             for place in run if len(run) < len(ordered) else ():
-                other = (run[-1] + 1 + stream.randrange(len(ordered) - len(run))) % len(ordered)
-                pairs.add((ordered[min(place, other)], ordered[max(place, other)]))
+                drawn = (run[-1] + 1 + stream.randrange(len(ordered) - len(run))) % len(ordered)
+                row, other = ordered[place], ordered[drawn]
+                other = near[row][codes[other]] if near else other
+                pairs.add((row, other) if codes[row] < codes[other] else (other, row))
     return sorted(pairs)
 
 
@@ -155,11 +189,11 @@ def _answers(
     layout: Layout,
     codes: list[float],
     rest: Sequence[Hashable],
-    sets: list[list[int]],
+    near: Mapping[int, Mapping[float, int]],
 ) -> Tensor | None:
     """For each row, what would follow it at each of the factor's values; None if that is the same.
 
-    That is the answer of the row in its set that has the value, or else the usual answer among
+    That is its own answer, or its counterpart's, or else the usual answer among
     rows with that value: first among those that agree with it on the other factors.
     """
     answers, levels = [row.answer for row in examples.rows], sorted(set(codes))
@@ -169,18 +203,13 @@ def _answers(
     for keys in (zip(codes, rest, strict=True), codes):
         for key, rows in _gathered(list[Hashable](keys)).items():
             answer, count = Counter(answers[row] for row in rows).most_common(1)[0]
-            usual[key] = answer if sets or 2 * count > len(rows) else None
-    near: dict[int, dict[float, str]] = {}
-    for members in sets:
-        given = {codes[row]: answers[row] for row in members}
-        near |= dict.fromkeys(members, given)
-    options = [
-        [
-            near.get(row, {}).get(level) or usual.get((level, rest[row])) or usual[level]
-            for level in levels
-        ]
-        for row in range(len(codes))
-    ]
+            usual[key] = answer if near or 2 * count > len(rows) else None
+
+    def answer_at(row: int, level: float) -> str | None:
+        other = row if level == codes[row] else near.get(row, {}).get(level)
+        return (usual.get((level, rest[row])) or usual[level]) if other is None else answers[other]
+
+    options = [[answer_at(row, level) for level in levels] for row in range(len(codes))]
     differing = sum(len(set(row)) > 1 for row in options)
     if any(None in row for row in options) or differing <= len(options) / 10:
         return None

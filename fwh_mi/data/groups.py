@@ -2,19 +2,71 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 
+import numpy as np
+lazy from scipy.sparse import coo_array
+lazy from scipy.sparse.csgraph import connected_components
+
+from fwh_mi.data.duplicates import similar_rows
 from fwh_mi.data.tables import Log, folded
 from fwh_mi.data.utterances import Utterance
 
 MIN_GROUPS = 8  # The fewest whose sign flips can give evidence: 2 in 256.
+# The first of these that leaves a fair split marks near-duplicates. A lower one may chain every
+# row of a crossed table into one group.
+LIKENESS = (0.5, 0.6, 0.7, 0.8, 0.9)
 
 
-def grouped(
+def grouped[Stratum: Hashable](
+    rows: Sequence[Sequence[Utterance]],
+    named: Sequence[str | None],
+    strata: Sequence[Mapping[Stratum, int]],
+    seed: int,
+    log: Log,
+) -> list[int]:
+    """Each row's group. Where the user named none, near-duplicates share one.
+
+    A row's `strata` are such things as its label, each with the fewest groups that it needs.
+    """
+    groups = _sharing_a_text(rows, named, seed, log)
+    if any(named) or not rows:
+        return groups
+    texts = ["\n".join(sorted(f"{said.asked}\n{said.text}" for said in row)) for row in rows]
+    order = np.argsort(np.array(texts, object), kind="stable")  # So that the file's plays no part.
+    pairs, cosines = similar_rows([texts[row] for row in order])
+    links, count, before = np.array(groups)[order[pairs]], max(groups) + 1, _spread(groups, strata)
+    largest = max(len(rows) / 4, *Counter(groups).values())
+    for least in LIKENESS:
+        near = links[:, cosines >= least]
+        graph = coo_array((np.ones(near.shape[1]), near), (count, count))
+        left, merged = connected_components(graph, directed=False)
+        wider = merged[groups].tolist()
+        after = _spread(wider, strata)
+        enough = all(after[k] >= min(n, before[k]) for own in strata for k, n in own.items())
+        if enough and left >= MIN_GROUPS and max(Counter(wider).values()) <= largest:
+            if left < count:
+                log.remarks.append(
+                    f"Near-duplicates (cosine {least} or more) are fitted or held out together, "
+                    f"which makes {left:,} groups of {count:,}."
+                )
+            return wider
+    return groups
+
+
+def _spread[Stratum](
+    groups: Sequence[int], strata: Sequence[Iterable[Stratum]]
+) -> Counter[Stratum]:
+    """How many groups each stratum is in."""
+    seen = {(stratum, group) for group, own in zip(groups, strata, strict=True) for stratum in own}
+    return Counter(stratum for stratum, _ in seen)
+
+
+def _sharing_a_text(
     rows: Sequence[Sequence[Utterance]], named: Sequence[str | None], seed: int, log: Log
 ) -> list[int]:
-    """Each row's group. Chats are joined by their prompts and by their responses.
+    """Chats are joined by their prompts and by their responses.
 
     If that leaves no fair split, as when every response is "Yes" or "No", one of the two must be
     on both sides of it, and the log says which.

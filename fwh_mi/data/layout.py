@@ -11,9 +11,10 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fwh_mi.data.chats import Template
 from fwh_mi.data.design import TO_THE_END, Design, Factor, Reader, Tokenizer
 from fwh_mi.data.tokens import shared_start
-from fwh_mi.data.utterances import Edited, Prompt, Read, Utterance
+from fwh_mi.data.utterances import Edited, Read, Utterance
 from fwh_mi.errors import InputError, require, require_memory
 
 PLACES = {
@@ -41,40 +42,25 @@ def encode(reader: Reader, texts: Sequence[str], bos: bool = True) -> list[list[
     return [row if row[:1] == start else start + row for row in rows]
 
 
-def rendered(tokenizer: Tokenizer, prompt: Prompt) -> str:
-    """As the model is prompted for generation. The template brings any BOS that it wants."""
-    require(
-        getattr(tokenizer, "chat_template", None),
-        "this is a chat prompt, and the model has no chat template; use a chat model, or join the "
-        "prompt and its response in one text",
-    )
-    messages = [{"role": role, "content": content} for role, content in prompt]
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    except Exception as error:  # A template may raise anything at roles that it does not allow.
-        raise InputError(f"the model's chat template refuses these messages ({error})") from error
-
-
 class Layout:
-    """The tokens of some texts. A chat prompt has just the tokens that it has in generation."""
+    """The tokens of some texts. A chat has those that its template gives it."""
 
     def __init__(self, reader: Reader, texts: Sequence[Text]) -> None:
-        self.reader, self.texts, self.strings = reader, texts, list[str]()
-        for row, text in enumerate(texts):
+        self.reader, self.texts = reader, texts
+        self.template = Template(reader.tokenizer, reader.chat_options)
+        self.strings, heads = list[str](), list[str]()
+        for row, (said, *_) in enumerate(texts):
             with self.blaming(row):
-                self.strings.append(
-                    rendered(reader.tokenizer, text.said.prompt) if text.said.prompt else ""
-                )
-        self.ids = encode(reader, self.strings, bos=False)
-        self.bodies = [len(ids) or reader.bos for ids in self.ids]
-        """Where each text or response starts."""
-        rows = range(len(texts))
-        for row, ids in zip(
-            rows, self.following([(n, texts[n].said.text) for n in rows]), strict=True
-        ):
-            start = [reader.tokenizer.bos_token_id] * (reader.bos and not self.ids[row])
-            self.ids[row] += ids if ids[:1] == start else start + ids
-            self.strings[row] += texts[row].said.text
+                string, start = self.template.exchange(said) if said.prompt else (said.text, 0)
+            self.strings.append(string)
+            heads.append(string[:start])
+        self.ids, self.bodies = encode(reader, self.strings, bos=False), list[int]()
+        """The tokens, and where in them each text or response starts."""
+        bos = [reader.tokenizer.bos_token_id] if reader.bos else []
+        for row, head in enumerate(encode(reader, heads, bos=False)):
+            if not texts[row].said.prompt and self.ids[row][:1] != bos:
+                self.ids[row] = bos + self.ids[row]
+            self.bodies.append(shared_start([head, self.ids[row]]) if head else len(bos))
             self.require_room(row, len(self.ids[row]))
         self.ends = [len(ids) - 1 for ids in self.ids]
         """Where behaviour is scored."""
@@ -114,11 +100,8 @@ class Layout:
         said, string = self.texts[row].said, self.strings[row]
         with self.blaming(row):
             require(said.span, "there is no span to read or edit; add a span column")
-            part, start = said.find_span()
-            prompt = len(string) - len(said.text)
-            offset = prompt if part is said.text else string.rfind(part, 0, prompt)
-            require(offset >= 0, "the chat template rewrites the message that holds the span")
-            start, stop = offset + start, offset + start + len(said.span)
+            start = self.template.span_start(said) if said.prompt else said.find_span()[1]
+            stop = start + len(said.span)
             tokens = self.reader.tokenizer(
                 string, add_special_tokens=False, return_offsets_mapping=True
             )
@@ -166,6 +149,7 @@ class Layout:
             edited.append(places.get(where) or self.span(row))
         tokenizer, (starts, positions) = self.reader.tokenizer, torch.tensor(reads).T
         used = sorted({token for ids in self.ids for token in ids})
+        chats = any(text.said.prompt for text in self.texts)
         return Design(
             tokens=pad_sequence([torch.tensor(ids) for ids in self.ids], batch_first=True),
             positions=positions[:, None],
@@ -173,7 +157,8 @@ class Layout:
             held_out=torch.tensor([text.held_out for text in self.texts]),
             factors=factors,
             bos=self.reader.bos,
-            notes=tuple(notes),
+            notes=(*notes, *self.template.notes()) if chats else tuple(notes),
+            replies=torch.tensor(self.bodies) if chats else None,
             check=partial(_require_same_tokens, tokenizer, used),
             reader=self.reader,
             starts=None if torch.equal(starts, positions) else starts,

@@ -45,9 +45,11 @@ def split_pairs(
     for source in sources:
         pairs += load_pairs(source, columns, orient, log)
     pairs = _consistent(pairs, log)
+    log.require_rows(pairs)
     axes: dict[str, list[tuple[int, Pair]]] = {}
     spelling: dict[str, str] = {}
-    numbers = grouped([pair.said for pair in pairs], [pair.group for pair in pairs], seed, log)
+    strata = [{folded(pair.axis): MIN_GROUPS} for pair in pairs]
+    numbers = grouped([p.said for p in pairs], [p.group for p in pairs], strata, seed, log)
     for group, pair in zip(numbers, pairs, strict=True):
         name = spelling.setdefault(folded(pair.axis), pair.axis)
         axes.setdefault(name, []).append((group, pair))

@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 200_000_000
 MAX_ROWS, MAX_COLUMNS = 500_000, 1000
 HEADER_SEARCH_ROWS = 30
 NESTED = "\0"  # Marks a cell that is a list or an object, and goes before it as JSON.
+ROW_KEY = "key"  # The column for the keys of a JSON object of rows.
 _NOT_UTF8 = "is not UTF-8 text; save it as CSV UTF-8 or as xlsx"
 
 type Row = tuple[int, list[str]]  # Its number as the user's editor shows it, and its cells.
@@ -46,6 +47,9 @@ class Log:
         left = set(range(len(sheet.header))) - set(used)
         if names := [repr(sheet.header[n]) for n in sorted(left) if sheet.header[n].strip()]:
             self.remarks.append(f"Columns not used in {sheet.source}: {', '.join(names)}.")
+
+    def require_rows(self, kept: Sequence[object]) -> None:
+        require(kept or not self.skipped, f"every row is bad, as in {next(iter(self.skipped), '')}")
 
     def notes(self) -> list[str]:
         skipped = f"Skipped {len(self.skipped):,} bad row(s). {'; '.join(self.skipped)}."
@@ -110,7 +114,7 @@ def read_sheets(source: Any, is_header: IsHeader) -> list[Sheet]:
             return _workbook(path, is_header)
     text = _read_text(path)
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    found = _json_rows(text, path) if is_json else _delimited_rows(text, path, is_header)
+    found = _json_rows(text, path, is_header) if is_json else _delimited_rows(text, path, is_header)
     return [_sheet(path.stem, str(path), found, is_header)]
 
 
@@ -166,8 +170,8 @@ def _delimited_rows(text: str, path: Path, is_header: IsHeader) -> Iterator[Row]
         ) from error
 
 
-def _json_rows(text: str, path: Path) -> list[Row]:
-    """A list of objects, one object a line, or one object of columns."""
+def _json_rows(text: str, path: Path, is_header: IsHeader) -> list[Row]:
+    """A list of objects, one object a line, or one object of columns or of rows."""
     decoder, blank = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"\S")
     records: list[tuple[int, Any]] = []
     end, counted, line = 0, 0, 1
@@ -179,7 +183,7 @@ def _json_rows(text: str, path: Path) -> list[Row]:
             raise InputError(f"{path} is not valid JSON: {error}") from error
         records.append((line, value))
     if len(records) == 1:
-        records = list(enumerate(_unwrapped(records[0][1]), 1))
+        records = list(enumerate(_unwrapped(records[0][1], is_header), 1))
     for number, record in records:
         require(isinstance(record, dict), f"{path}, row {number}: expected an object of columns")
     header = list(dict.fromkeys(key for _, record in records for key in record))
@@ -189,7 +193,7 @@ def _json_rows(text: str, path: Path) -> list[Row]:
     return [(0, header), *((n, _texts(map(record.get, header))) for n, record in records)]
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def _unwrapped(value: Any, is_header: IsHeader) -> list[Any]:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
@@ -199,6 +203,10 @@ def _unwrapped(value: Any) -> list[Any]:
         return [value]
     columns = {k: c if isinstance(c, dict) else dict(enumerate(c)) for k, c in value.items()}
     labels = dict.fromkeys(label for column in columns.values() for label in column)
+    # Keyed by row, if the inner keys are the header, or else if there are fewer of them.
+    by_row = is_header([ROW_KEY, *map(str, labels)]) or len(labels) < len(value)
+    if by_row and all(isinstance(c, dict) for c in value.values()) and not is_header(list(value)):
+        return [{ROW_KEY: name} | row for name, row in value.items()]
     return [{key: column.get(label) for key, column in columns.items()} for label in labels]
 
 

@@ -91,7 +91,7 @@ def _glued(texts: Sequence[Text], name: str, axis: Axis) -> list[str]:
     rows = [
         texts[a].source
         for (a, _), both in zip(axis.pairs, axis.answers or (), strict=True)
-        if texts[a].said.text[-1:].isalnum() and all(answer[0].isalnum() for answer in both)
+        if all(map(texts[a].said.runs_into, both))
     ]
     return [
         f"{name}: {len(rows)} pairs' answers have no leading space, so they are scored as the rest "

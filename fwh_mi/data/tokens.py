@@ -1,6 +1,6 @@
 """Rows of token ids: whether they start with BOS, and how much of their start they share."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 
 from fwh_mi.data.design import Tokenizer
@@ -8,7 +8,7 @@ from fwh_mi.data.design import Tokenizer
 _NO_BOS = ("GPTNeoX", "Bloom")  # Trained without one; TransformerLens gives them none either.
 
 
-def shared_start(rows: Sequence[Sequence[int]]) -> int:
+def shared_start(rows: Sequence[Sequence[Hashable]]) -> int:
     """How many tokens all the rows have in common before they part."""
     columns = enumerate(zip(*rows, strict=False))
     return next((n for n, column in columns if len(set(column)) > 1), min(map(len, rows)))

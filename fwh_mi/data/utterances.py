@@ -4,6 +4,8 @@ import json
 import re
 from typing import Literal, NamedTuple, get_args
 
+import regex
+
 from fwh_mi.data.tables import NESTED
 from fwh_mi.errors import InputError, require
 
@@ -23,24 +25,33 @@ class Utterance(NamedTuple):
     def asked(self) -> str:
         return "\n".join(content for _, content in self.prompt)
 
-    def find_span(self) -> tuple[str, int]:
-        """The text or message that holds the span, and where in it the span starts.
+    def find_span(self) -> tuple[int, int]:
+        """The message that holds the span, or -1 for the text, and where in it the span starts.
 
         Whole words come before parts of words, and then the response before the prompt.
         """
-        span = re.escape(self.span)
-        for pattern in (rf"(?<!\w)(?={span}(?!\w))", f"(?={span})"):
-            for parts in ([self.text], [content.strip() for _, content in self.prompt]):
-                if found := [
-                    (p, match.start()) for p in parts for match in re.finditer(pattern, p)
-                ]:
-                    require(
-                        len(found) == 1,
-                        f"the span {self.span!r} occurs {len(found)} times in the text; add the "
-                        "words before it",
-                    )
+        span = regex.escape(self.span)
+        messages = dict(enumerate(content for _, content in self.prompt))
+        # Unlike `re`, `regex` counts a combining mark as part of its word.
+        for pattern in (rf"(?<!\w)(?={span}(?!\w))", rf"(?={span}(?!\p{{M}}))"):
+            for parts in ({-1: self.text}, messages):
+                found = [
+                    (turn, match.start())
+                    for turn, part in parts.items()
+                    for match in regex.finditer(pattern, part)
+                ]
+                require(
+                    len(found) <= 1,
+                    f"the span {self.span!r} occurs {len(found)} times in the text; add the words "
+                    "before it",
+                )
+                if found:
                     return found[0]
         raise InputError(f"the span {self.span!r} is not in the text")
+
+    def runs_into(self, answer: str) -> bool:
+        """Whether the answer lacks the space that would usually follow this text."""
+        return bool(regex.search(r"[\w.,;:!?)]$", self.text) and regex.match(r"\w", answer))
 
     def default_read(self) -> Read:
         return "span" if self.span else "mean" if self.prompt and self.text else "last"

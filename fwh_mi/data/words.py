@@ -4,6 +4,7 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
+import regex
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -35,7 +36,7 @@ def word_columns(design: Design, pairs: Int[Tensor, "pair 2"], most: int) -> Col
     def starts_word(token: int) -> bool:
         # After itself, since some tokenizers drop the space from a text's first token.
         spelt = design.spell([token, token])[len(design.spell([token])) :]
-        return not spelt[:1].isalnum() and spelt[:1] not in "'’-\ufffd"
+        return not regex.match(r"[\w'’\ufffd-]|$", spelt)
 
     places, words = torch.full((len(texts), 2, most), -1), [Counter[str]() for _ in range(most)]
     for n, sides in enumerate(texts):

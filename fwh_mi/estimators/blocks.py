@@ -5,11 +5,13 @@ a block. A block is a factor if its tails are light and it is found again in eac
 """
 
 import warnings
+from statistics import median
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize
 lazy from sklearn.cluster import KMeans
 lazy from sklearn.decomposition import FastICA
 lazy from sklearn.exceptions import ConvergenceWarning
@@ -18,7 +20,8 @@ lazy from sklearn.metrics import silhouette_score
 from fwh_mi.geometry.moments import Spectrum
 
 LEAST_SHARE = 0.005  # Of the variance, for a principal component to be searched.
-ROWS_A_COMPONENT = 48
+ROWS_A_COMPONENT, ROWS_A_SPLIT = 48, 16  # For each component that ICA, or a split, searches.
+MOST_COMPONENTS = 200  # No more can each hold that share.
 ICA_ROWS, ICA_STEPS, ICA_STARTS = 16_384, 60, 3
 LINKED = 0.25  # Summed squared cross-cumulants. The two sides of a belief's triangle give 0.6.
 EXPLAINED = 0.15  # Of a component's variance, by the product of two louder ones.
@@ -26,6 +29,9 @@ FAINT = 0.25  # Of the variance of a block's leading direction.
 # A factor takes a few values, or fills a bounded shape, so its tails are light. A Gaussian has 3;
 # what marks a few rare inputs, such as one token, has far more.
 MOST_KURTOSIS = 2.6
+SPLIT_ROWS, SPLIT_STARTS, SPLIT_STEPS = 2048, 64, 10
+LOPSIDED = (0.12, 0.4)  # The smaller cluster's share of the rows.
+TWO_CLUSTERS = 0.8  # Of the variance, between them. Splitting a Gaussian gives 0.64.
 STABLE = 0.9
 
 
@@ -37,29 +43,35 @@ class Block(NamedTuple):
 
 
 def independent_blocks(
-    x: Float[Tensor, "n d"], half: Bool[Tensor, " n"], join_products: bool, seed: int
+    x: Float[Tensor, "n d"], halvings: Bool[Tensor, "halving n"], join_products: bool, seed: int
 ) -> list[Block]:
-    """Loudest first. `half` marks rows that were drawn apart from the rest.
+    """Loudest first. Each of `halvings` marks rows that were drawn apart from the rest.
 
     With `join_products`, two components are one block if their product is a component too.
     """
     x = x - x.mean(0)
     covariance = (x.T @ x).double()
-    variances = Spectrum.of(covariance).variances
+    variances, directions = Spectrum.of(covariance)
     count = int((variances > LEAST_SHARE * variances.sum()).sum())
     if count < 1 or _as_if_shuffled(covariance, len(x)):
         return []
-    whole, *halves = (
-        _blocks(rows, count, join_products, seed + n)
-        for n, rows in enumerate((x, x[half], x[~half]))
-    )
+    frame = directions[:, :MOST_COMPONENTS]
+    x = x @ frame.float()
+    whole = _blocks(x, count, join_products, seed)
+    refound = [
+        [
+            _blocks(x[rows], count, join_products, seed + n)
+            for n, rows in enumerate((half, ~half), 1)
+        ]
+        for half in halvings
+    ]
     found = []
     for block in whole:
         loud = int((block.deviations**2 >= FAINT * block.deviations[0] ** 2).sum())
         for rank in range(loud, 0, -1):  # Its faintest directions may be the only unstable ones.
             leading = block.directions[:, :rank]
-            if (stability := _stability(leading, halves)) >= STABLE:
-                parts = leading, block.deviations[:rank], block.reader[:, :rank]
+            if (stability := median(_stability(leading, halves) for halves in refound)) >= STABLE:
+                parts = frame @ leading, block.deviations[:rank], frame @ block.reader[:, :rank]
                 found.append(Block(*parts, stability))
                 break
     return found
@@ -117,7 +129,12 @@ def _as_if_shuffled(covariance: Float[Tensor, "d d"], rows: int) -> bool:
 def _blocks(x: Float[Tensor, "n d"], count: int, join_products: bool, seed: int) -> list[Block]:
     x = x - x.mean(0)
     covariance = (x.T @ x).double() / len(x)
-    reader = _unmixing(x, covariance, min(count, max(1, len(x) // ROWS_A_COMPONENT)), seed)
+    whitening = _whitening(covariance, min(count, len(x) // ROWS_A_SPLIT))
+    splits = whitening @ _lopsided(x[:: 1 + len(x) // SPLIT_ROWS] @ whitening.float()).double()
+    outside = torch.eye(len(covariance)).double() - splits @ (covariance @ splits).T
+    left = min(count - splits.shape[1], max(1, len(x) // ROWS_A_COMPONENT))
+    whitening = outside @ _whitening(outside.T @ covariance @ outside, left)
+    reader = torch.cat([splits, _unmixing(x, whitening, seed) if left else whitening], 1)
     mixing = covariance @ reader
     order = mixing.norm(dim=0).argsort(descending=True)
     reader, mixing = reader[:, order], mixing[:, order]
@@ -128,15 +145,18 @@ def _blocks(x: Float[Tensor, "n d"], count: int, join_products: bool, seed: int)
     return blocks
 
 
+def _whitening(covariance: Float[Tensor, "d d"], count: int) -> Float[Tensor, "d k"]:
+    """Gives the leading principal components, each with variance 1."""
+    variances, directions = Spectrum.of(covariance)
+    count = int((variances[:count] > 1e-8 * variances[0]).sum())
+    return directions[:, :count] / variances[:count].sqrt()
+
+
 def _unmixing(
-    x: Float[Tensor, "n d"], covariance: Float[Tensor, "d d"], count: int, seed: int
+    x: Float[Tensor, "n d"], whitening: Float[Tensor, "d count"], seed: int
 ) -> Float[Tensor, "d k"]:
     """The light-tailed components of the best of a few runs of ICA."""
-
-    variances, directions = Spectrum.of(covariance)
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:ICA_ROWS]
-    count = int((variances[:count] > 1e-8 * variances[0]).sum())
-    whitening = directions[:, :count] / variances[:count].sqrt()
     white = x[rows] @ whitening.float()
     # FastICA needs its own rows to be exactly white.
     again = torch.linalg.inv(torch.linalg.cholesky(torch.atleast_2d(white.T.cov()).double())).T
@@ -150,6 +170,30 @@ def _unmixing(
         light = kurtosis < MOST_KURTOSIS
         tries.append((float((3 - kurtosis[light]).square().sum()), turn[:, light]))
     return whitening @ again @ max(tries, key=lambda each: each[0])[1].double()
+
+
+def _lopsided(white: Float[Tensor, "n k"]) -> Float[Tensor, "k found"]:
+    """Orthonormal directions along which the rows form two clusters of unequal size.
+
+    At a fifth to a third of the rows such a component has a Gaussian's tails, and ICA is blind to
+    it. So from many starts the rows are split in two, and the direction turned towards the split.
+    """
+    white = white - white.mean(0)
+    rows, found = len(white), white.new_zeros(white.shape[1], 0)
+    below = torch.arange(1, rows)[:, None]
+    turn = normalize(torch.cat([torch.eye(white.shape[1]), white[:: 1 + rows // SPLIT_STARTS]])).T
+    for _ in range(SPLIT_STEPS):
+        sources = white @ turn
+        ordered = sources.sort(0).values
+        separation, cut = (ordered.cumsum(0)[:-1] ** 2 / (below * (rows - below))).max(0)
+        turn = normalize(white.T @ (sources <= ordered.gather(0, cut[None])).float(), dim=0)
+    share, lopsided = torch.minimum(cut + 1, rows - cut - 1) / rows, []
+    for n in separation.argsort(descending=True)[: int((separation > TWO_CLUSTERS).sum())]:
+        new = turn[:, n] - found @ (found.T @ turn[:, n])
+        if new.norm() > 0.7:  # Otherwise it is a poorer version of a split that was found.
+            found = torch.cat([found, normalize(new, dim=0)[:, None]], 1)
+            lopsided.append(bool(LOPSIDED[0] < share[n] < LOPSIDED[1]))
+    return found[:, torch.tensor(lopsided, dtype=torch.bool)]
 
 
 def _grouped(sources: Float[Tensor, "n k"], join_products: bool) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -45,6 +46,7 @@ class Readings:
         processing = "centred" if is_centred(x[:64]) else "raw"
         self.origin = Origin(model, weight_processing=processing, bos=design.bos)
         self._evidence: dict[str, Evidence] = {}
+        self.patches: dict[object, dict[tuple[str, bytes], Any]] = {}
 
     def raw(self, rows: Int[Tensor, " n"]) -> Float[Tensor, "n read width"]:
         """As the model holds them."""
@@ -100,6 +102,7 @@ class Readings:
         if self.fingerprint is not None:
             given.check_model(str(self.origin.model), self.fingerprint)
         found = self.subspace(name, given.basis, given.origin.estimator or "given")
+        found.basis = given.basis * (given.basis * found.basis).sum(0).sign()  # Bit for bit.
         source = given.origin
         if source.model is not None:
             moved = given.fingerprint is None or source.calibrated_on is not None
@@ -131,4 +134,6 @@ class Readings:
                     samples[name] = Observational(*parts, covariates=factor.covariates)
                 else:
                     samples[name] = Sample(*parts)
+                if design.text and design.starts is None:
+                    samples[name].tokens = design.tokens.gather(1, design.positions)
         return {name: samples[name] for name in design.factors}

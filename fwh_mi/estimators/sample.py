@@ -1,5 +1,7 @@
 """One factor's activations and values: all that an estimator is given."""
 
+import copy
+import operator
 from collections.abc import Iterator
 from functools import cached_property, reduce
 from operator import add
@@ -14,6 +16,7 @@ from fwh_mi.geometry.moments import CHUNK, Moments, Spectrum, varying_directions
 
 LEADING = 48  # A resample's components are sought among this many of the whole sample's.
 MOST_GROUPS = 512  # Any more are resampled in bundles, so that their sums take bounded memory.
+COMMON = 0.1  # The share of rows at which a token's own effect is adjusted for.
 
 
 class Deviations(NamedTuple):
@@ -44,6 +47,8 @@ class Sample:
             groups = torch.zeros(len(x), dtype=torch.long)
             groups[sets] = torch.arange(len(sets))[:, None]
         self.x, self.values, self.sets, self.groups, self.name = x, values, sets, groups, name
+        self.tokens: Int[Tensor, "row read"] | None = None
+        """For texts, the token that is read."""
         self.regression = regression or Regression(x, {name: values}, groups, sets.flatten())
 
     @cached_property
@@ -106,11 +111,51 @@ class Sample:
         """Each group's sums of value times activation, and value times value, in `deviations`."""
         count, width = int(self.bundles[self.sets].max()) + 1, self.values.shape[-1]
         yx, yy = (torch.zeros(count, width, n).double() for n in (self.x.shape[-1], width))
-        for x, y, rows in self.deviations():
+        for x, y, rows in self._balanced():
             for n in range(width):
                 yx[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * x)
                 yy[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * y)
         return yx.float(), yy
+
+    def _balanced(self) -> Iterator[Deviations]:
+        """`deviations`, less what they owe to a common token that is read under several values.
+
+        A token such as Yes moves an activation far more than a label does, so even one row too
+        many on one side would tilt the slope. For pairs, this weights the two orders equally.
+        """
+        marks = self._common_tokens()
+        if not marks.numel():
+            yield from self.deviations()
+            return
+        marked = copy.copy(self)
+        marked.values = torch.cat([self.values.double(), marks], -1)
+        both, width = (
+            reduce(add, (Moments.of(*d[:2]) for d in marked.deviations())),
+            self.values.shape[-1],
+        )
+        inverse = torch.linalg.pinv(both.yy[width:, width:], atol=1e-9, hermitian=True)
+        to_x, to_y = inverse @ both.xy[:, width:].T, inverse @ both.yy[width:, :width]
+        whole = both.yy[:width, :width]
+        left = whole - both.yy[:width, width:] @ to_y
+        ranks = (
+            torch.linalg.matrix_rank(m, atol=1e-6 * float(whole.trace())) for m in (whole, left)
+        )
+        if operator.ne(*ranks):  # The tokens give the value away; the audit calls that confounded.
+            yield from self.deviations()
+            return
+        for x, y, rows in marked.deviations():
+            yield Deviations(x - y[:, width:] @ to_x, y[:, :width] - y[:, width:] @ to_y, rows)
+
+    def _common_tokens(self) -> Float[Tensor, "row read token"]:
+        """1 where each such token is read."""
+        if self.tokens is None:
+            return torch.zeros(*self.values.shape[:2], 0).double()
+        rows = self.sets.unique()
+        tokens, values = self.tokens[rows].flatten(), self.values[rows].flatten(0, 1)
+        kinds, counts = tokens.unique(return_counts=True)
+        common = kinds[(counts >= COMMON * len(tokens)) & (counts < len(tokens))]
+        mixed = [t for t in common.tolist() if len(values[tokens == t].unique(dim=0)) > 1]
+        return (self.tokens[..., None] == torch.tensor(mixed)).double()
 
     def deviations(self) -> Iterator[Deviations]:
         """Less the mean over each set at each position, in chunks."""

@@ -16,6 +16,12 @@ def principal_cosines(a: Subspace, b: Subspace) -> Float[Tensor, " k"]:
     """The cosines of the principal angles between subspaces `a` and `b`, largest first."""
     require_subspaces(a, b)
     require(a.d_model == b.d_model, f"the subspaces have widths {a.d_model} and {b.d_model}")
+    if a.fingerprint is not None and b.fingerprint is not None:
+        require(
+            a.fingerprint._replace(head=None).matches(b.fingerprint),
+            f"the subspaces are of two models ({a.origin.model} and {b.origin.model}), whose axes "
+            "need not correspond; to compare them on purpose, pass subspace.transferred()",
+        )
     return torch.linalg.svdvals((a.basis.T @ b.basis).detach()).clamp(max=1)
 
 

@@ -29,6 +29,8 @@ class Origin:
     bos: bool | None = None
     calibrated_on: str | None = None
     """The model that gave the mean and units, if the subspace was transferred to it."""
+    confound: str | None = None
+    """What the subspace mostly is, if the audit would call it confounded."""
 
 
 class Sinks(NamedTuple):

@@ -45,6 +45,11 @@ def export(steering: Subspace | Hook, path: str | Path, by: object = None) -> No
     vector = edit.affine().bias.detach().float()
     require(vector.any(), "the vector is zero, so it would do nothing")
     origin = hook.subspaces[0].origin if hook.subspaces else Origin()
+    require(
+        origin.confound is None,
+        f"the direction of {origin.factor} is confounded: it is mostly {origin.confound}. Change "
+        "the texts, or export Subspace(vector, site) to write the bare vector on purpose",
+    )
     model = origin.calibrated_on or origin.model or "unknown"
     if path.suffix.lower() == ".gguf":
         storage.require_replaceable(path, "steering", _is_control_vector(path))

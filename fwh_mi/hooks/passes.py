@@ -55,6 +55,12 @@ class Pass(NamedTuple):
         return (self.mask.cumsum(1) - 1).masked_fill(~self.mask, -1)
 
 
+def _seems_padded(padding: Bool[Tensor, "batch pos"]) -> bool:
+    """One such token at the start of every row is BOS, and at the end of every row EOS."""
+    runs = padding.cumprod(1).sum(1)
+    return bool(runs.max() > 1 or runs.max() > runs.min())
+
+
 class Tracker:
     """Follows a model's passes, and tells which of them continue the same texts."""
 
@@ -98,9 +104,9 @@ class Tracker:
         if inputs.mask is None and inputs.tokens is not None and pad is not None:
             # Padding often shares its id with BOS and EOS, so ids can only raise the doubt.
             padding = inputs.tokens == pad
-            if len(padding.cumprod(1).sum(1).unique()) > 1:
+            if _seems_padded(padding):
                 texts.unknown_start = f"some rows seem to start with padding; {_GIVE_MASK}"
-            if len(padding[:, -1].unique()) > 1:
+            if _seems_padded(padding.flip(1)):
                 texts.unknown_end = f"some rows seem to end in padding; {_GIVE_MASK}"
         return texts
 

@@ -57,6 +57,7 @@ def write_axes_report(folder: Path, results: AxesResults) -> None:
             else []
         ),
         *([shared.swaps(results, names)] if len(names) > 1 and results["steering"] else []),
+        *([shared.isolation(results, names)] if len(names) > 1 and results["steering"] else []),
         *([shared.steering(results)] if results["steering"] else []),
     ]
     write_page(folder, summary._replace(facts=facts), sections)
@@ -233,8 +234,9 @@ def _audit(results: AxesResults) -> list[Section]:
             "The ridge probe, its repair (the probe times the covariance) if that does better, "
             "the encode direction if it differs from those, and a random one. A pass needs "
             f"evidence of the factor, {verdicts.LEAST_SHARE:.0%} of the swap that the whole "
-            "vector gives, a step that beats shuffled labels, and collateral of "
-            f"{verdicts.MOST_COLLATERAL} at most.",
+            "vector gives, a step that beats shuffled labels, collateral of "
+            f"{verdicts.MOST_COLLATERAL} at most, and no other factor carried by more than "
+            f"{verdicts.MOST_CARRIED}.",
         ),
         Section(
             "The audit's figures",
@@ -242,6 +244,6 @@ def _audit(results: AxesResults) -> list[Section]:
             "Held out, with 95% intervals. Variance is the subspace's share of what changes with "
             "the factor. The angle is to the encode direction, with an interval over refits of "
             "it. The readout is what later layers respond to. Effect is how far a step moves the "
-            "prediction.",
+            "prediction. Carried is the largest swap of another factor, from its own donors.",
         ),
     ]

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from fwh_mi import storage
 from fwh_mi.report.terminal import Grid, Summary
-from fwh_mi.scores.plots import render
+from fwh_mi.scores.plots import key_to, render
 
 
 class Section(NamedTuple):
@@ -34,6 +34,10 @@ def write_page(folder: Path, summary: Summary, sections: Sequence[Section]) -> N
             encoded = base64.b64encode(files["png"]).decode()
             images[heading] = {"data": encoded, "width": round(100 * figure.get_figwidth())}
     templates = Environment(loader=PackageLoader("fwh_mi.report", "."), autoescape=True)
-    page = summary._asdict() | {"sections": sections}
+    keyed = [
+        s._replace(caption=s.caption + key_to(s.content)) if isinstance(s.content, Figure) else s
+        for s in sections
+    ]
+    page = summary._asdict() | {"sections": keyed}
     html = templates.get_template("page.html").render(page=page, images=images)
     storage.write_bytes(folder / storage.REPORT, html.encode())

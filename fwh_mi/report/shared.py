@@ -65,6 +65,23 @@ def swaps(results: ToyResults | AxesResults, names: list[str]) -> Section:
     )
 
 
+def isolation(results: ToyResults | AxesResults, names: list[str]) -> Section:
+    titles = {
+        results["encode"]: "Where the model writes",
+        "ols": "The ols probe",
+        "ridge": "The ridge probe",
+    }
+    found = {title: results["estimators"][k]["matrices"] for k, title in titles.items()}
+    shown = {title: each["isolation"] for title, each in found.items() if "isolation" in each}
+    return Section(
+        "Does a subspace hold another factor?",
+        heat_maps(shown, names, "Patched"),
+        "Each row is a subspace, patched from the donors of the column's factor. The figure is "
+        "that factor's swap. Off the diagonal, 0 means that the subspace holds nothing of the "
+        "other factor. The whole stream would score 1 everywhere, though it has no collateral.",
+    )
+
+
 def heat_maps(matrices: Mapping[str, Cells], names: list[str], rows: str) -> Figure:
     figure, grid = plots.panels(1, len(matrices), 3.4, 3.2)
     for axes, (title, values) in zip(grid.flat, matrices.items(), strict=True):

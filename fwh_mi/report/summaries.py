@@ -12,9 +12,9 @@ SCORES = {
     "overlap": "overlap",
     "overlap_with_encode": "vs encode",
     "e1": "E1",
-    "e4_off_diagonal": "E4 off",
     "swap": "swap",
     "collateral": "collateral",
+    "isolation": "carried",
 }
 
 
@@ -22,14 +22,17 @@ ESTIMATOR_KEY = (
     "* is the default encode subspace. R²: how much of the factor a probe reads inside the "
     "subspace. Overlap: between different factors' subspaces, from 0 to 1. Vs encode: with the "
     "same factor's default subspace. E1: the change in R² when subspaces are forced orthogonal. "
-    "E4 off: the change in other factors' R² when one is ablated. Swap: 1 if patching the "
+    "Swap: 1 if patching the "
     "subspace from a donor brings the donor's prediction, 0 if it does nothing. Collateral: what "
-    "that patch moves in the other factors' predictions."
+    "that patch moves in the other factors' predictions. Carried: the largest swap of another "
+    "factor, when the subspace is patched from that factor's donors."
 )
 AXES_KEY = (
     "R²: how much of the factor a ridge probe reads, held out. Split-half: the direction's cosine "
     "with itself across halves of the data. Probe cos: the probe's cosine with the direction. "
-    "Swap: 1 if patching it from a donor brings the donor's prediction, 0 if it does nothing."
+    "Swap: 1 if patching it from a donor brings the donor's prediction, 0 if it does nothing. "
+    "Probe: the same for the probe. Carried: the largest swap of another factor, when the "
+    "direction is patched from that factor's donors."
 )
 
 
@@ -122,13 +125,14 @@ def lines(geometry: Geometry) -> list[int]:
 
 def axes_summary(results: AxesResults) -> Summary:
     names, rows = results["axes"], []
+    carried = {r["factor"]: r["carried"] for r in results["audit"] if r["subspace"] == "encode"}
     for name in names:
         row = [
             name,
             f"no evidence (p {results['evidence'][name]:.2f})",
             number(results["ridge_r2"][name], 2),
         ]
-        figures = [math.nan] * 4
+        figures = [math.nan] * 5
         if results["directed"][name]:
             encode, ridge = (
                 results["estimators"][k]["per_factor"][name] for k in (results["encode"], "ridge")
@@ -144,9 +148,10 @@ def axes_summary(results: AxesResults) -> Summary:
                 ridge["overlap_with_encode"] ** 0.5,
                 encode["swap"],
                 ridge["swap"],
+                cast(float, carried[name]),
             ]
         rows.append([*row, *(number(figure, 2) for figure in figures)])
-    header = ["axis", "direction", "R²", "split-half", "probe cos", "swap", "probe swap"]
+    header = ["axis", "direction", "R²", "split-half", "probe cos", "swap", "probe", "carried"]
     grids = [Grid(header, rows)]
     found = lines(results)
     if 1 < len(found) <= 6:

@@ -32,6 +32,7 @@ def write_toy_report(folder: Path, results: ToyResults, beliefs: dict[str, Belie
         _variance(results),
         _beliefs(results, beliefs),
         shared.swaps(results, results["world"]["factors"]),
+        shared.isolation(results, results["world"]["factors"]),
         _ablation(results),
         shared.angles(results["angles"]),
         *([_writers(results)] if results["writers"] else []),

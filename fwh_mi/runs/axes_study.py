@@ -24,6 +24,7 @@ from fwh_mi.runs.recovery import recovered
 from fwh_mi.scores import tuning
 from fwh_mi.scores.batch import has_target
 from fwh_mi.scores.doses import advice
+from fwh_mi.steering import auditor
 from fwh_mi.study import Study
 from fwh_mi.tracing import trace
 
@@ -46,12 +47,12 @@ def study_axes(
 ) -> AxesOutcome:
     """With no design, the built-in grammar beside the post's style of pairs.
 
-    `layer` defaults to three quarters of the depth, which is 9 in GPT-2-small. `extras` may name
+    `extras` may name
     the estimators patching and sign_free, trace and discover.
     With `every_layer`, steering is tuned against `neutral`.
     """
-    layer = backend_of(model).facts.layers * 3 // 4 if layer is None else layer
     built_in, design = design is None, design or grammar(model, seed)
+    layer = design.default_layer(backend_of(model).facts.layers) if layer is None else layer
     # These two may refuse the design, so they come before the long work.
     traceable = [name for name in design.factors if has_target(design, name)] or None
     traces = trace(model, design, traceable, seed=seed).results if "trace" in extras else {}
@@ -94,7 +95,9 @@ def study_axes(
             has_answers=answered,
             encode="mean_difference",
             estimators={
-                k: measure.scores(study, each, writes) for k, each in tried.items() if each
+                k: measure.scores(study, each, writes, k in ("mean_difference", "ridge"))
+                for k, each in tried.items()
+                if each
             },
             audit=measure.records(study.audit(dict.fromkeys(study.factors) | tried["ridge"])),
             steering=measure.steering(study, steered) if steered["encode"] else {},
@@ -190,7 +193,8 @@ def _tuning(
     for name, factor in study.design.factors.items():
         directions = {n: saved[f"layer-{n}"][name] for n in layers if name in saved[f"layer-{n}"]}
         if factor.sides and directions and tuning.halves(study.design, name, study.seed):
-            found[name] = tuning.tuned(study.runner, directions, neutral, seed=study.seed)
+            audit = auditor(study.model, study.design, name, study.seed)
+            found[name] = tuning.tuned(study.runner, directions, neutral, audit, seed=study.seed)
     return found
 
 

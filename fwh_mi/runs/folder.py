@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
     @property
     def finished(self) -> bool:
-        return storage.holds(self.run / RESULTS, "results")
+        return ledger.is_whole(self.run)
 
 
 @contextmanager
@@ -46,8 +46,10 @@ def run_folder(out: Path, config: Mapping[str, object], overwrite: bool) -> Iter
             advice = "choose another --out, or pass --overwrite"
             require(overwrite, f"{out} holds a run with other {', '.join(changed)}; {advice}")
             work = Work(staging, staging)
-        elif overwrite and work.finished:
+        elif overwrite and storage.holds(out / RESULTS, "results"):
             work = Work(staging, staging)
+        else:
+            ledger.require_own_settings(out)
         if not work.finished:
             ledger.require_free(out, [REPORT, RESULTS], ledger.written(out))
             resumable = (

@@ -25,11 +25,15 @@ def publish(out: Path) -> None:
     staging, moving = out / STAGING, out / MOVING
     if (staging / RESULTS).exists() and not moving.exists():
         new, old = [name for name in _files(staging) if name != LEDGER], written(out)
-        _record(out, old)
+        _record(out, old, _ledger(out).get("run"))
         if CONFIG in new:  # Another run, so the model goes too.
             old += [name for name, kind in TRAINED.items() if storage.holds(out / name, kind)]
         require_free(out, new, old)
-        _record(staging, [name for name in new if name not in TRAINED])
+        _record(
+            staging,
+            [name for name in new if name not in TRAINED],
+            _settings(staging) or _settings(out),
+        )
         for name in sorted(old, key=lambda name: name != RESULTS):
             (out / name).unlink()
             for folder in Path(name).parents[:-1]:
@@ -43,6 +47,29 @@ def publish(out: Path) -> None:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (moving / name).replace(out / name)
         shutil.rmtree(moving)
+
+
+def is_whole(out: Path) -> bool:
+    """Whether a finished run is here, with every file as it was written."""
+    files = _ledger(out).get("files", {})
+    return RESULTS in files and files.keys() == set(written(out))
+
+
+def require_own_settings(out: Path) -> None:
+    require(
+        _ledger(out).get("run") in (None, _settings(out)),
+        f"{out / CONFIG} was changed after these results were made; pass --overwrite to run again",
+    )
+
+
+def _ledger(out: Path) -> storage.Json:
+    return storage.read_json(out / LEDGER, "ledger") if (out / LEDGER).exists() else {}
+
+
+def _settings(folder: Path) -> str | None:
+    if not storage.holds(folder / CONFIG, "run"):
+        return None
+    return storage.fingerprint(storage.read_json(folder / CONFIG, "run"))
 
 
 def require_free(out: Path, names: list[str], ours: list[str]) -> None:
@@ -79,8 +106,9 @@ def _named_by_results(out: Path) -> list[str]:
     return names
 
 
-def _record(folder: Path, names: list[str]) -> None:
-    storage.write_json(folder / LEDGER, "ledger", {"files": {n: _hash(folder / n) for n in names}})
+def _record(folder: Path, names: list[str], run: str | None) -> None:
+    files = {name: _hash(folder / name) for name in names}
+    storage.write_json(folder / LEDGER, "ledger", {"files": files, "run": run})
 
 
 def _files(folder: Path) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 import torch
 
 from fwh_mi.estimators import resampling
@@ -29,9 +30,15 @@ def records(table: Table) -> list[dict[str, Plain]]:
 
 
 def scores(
-    study: Study, subspaces: Mapping[str, Subspace], writes: Mapping[str, Subspace]
+    study: Study,
+    subspaces: Mapping[str, Subspace],
+    writes: Mapping[str, Subspace],
+    isolate: bool = True,
 ) -> Scores:
-    """`writes` are the default encode subspaces, of those factors that have one."""
+    """`writes` are the default encode subspaces, of those factors that have one.
+
+    Isolation takes a patch for each two factors, so it is left out unless `isolate`.
+    """
     readings, e1, names = study.readings, study.e1(subspaces)["e1"], list(subspaces)
     swaps = causal.swaps(study.bench, readings, list(subspaces.items()))
     effects = dict(zip(names, swaps, strict=True))
@@ -41,6 +48,9 @@ def scores(
         "e4_refit": study.e4(subspaces, refit=True).frame,
         "swap": causal.swap_matrix(study.bench, effects)[names],
     }
+    if isolate:
+        matrices["isolation"] = causal.isolation(study.bench, readings, subspaces)[names]
+    carried = off_diagonal(torch.tensor(matrices["isolation"].to_numpy())) if isolate else None
     each = {
         name: FactorScores(
             r2=probing.r2_inside(readings, name, subspace),
@@ -69,6 +79,7 @@ def scores(
         overlap_with_encode=mean(row["overlap_with_encode"] for row in rows),
         overlap=off["overlap"],
         max_cosine=mean(principal_cosines(a, b)[0] for a, b in combinations(members, 2)),
+        isolation=float(pd.Series(carried, dtype=float).max()),
         e4_off_diagonal=off["e4"],
         e4_refit_off_diagonal=off["e4_refit"],
         orthogonalizing_loss=causal.orthogonalizing_loss(study.bench, readings, subspaces)

@@ -10,7 +10,7 @@ from fwh_mi.results import AxesResults, Row, ToyResults
 from fwh_mi.runs.cells import Cell, Outcome, status
 from fwh_mi.runs.measure import mean
 
-SCORES = ("r2", "overlap", "max_cosine", "e1", "e4_off_diagonal", "swap", "collateral")
+SCORES = ("r2", "overlap", "max_cosine", "isolation", "e1", "e4_off_diagonal", "swap", "collateral")
 WITH_CURVES = ("joint", "dynamics")
 
 

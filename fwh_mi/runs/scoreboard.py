@@ -95,7 +95,9 @@ CLAIMS = [
         Check("encode E1 at each N", "encode_e1", UP_TO_16, -0.1, 0.1, every="factors")]),
     Claim("Post 7", "E4 is diagonal: off-diagonal mean at most 0.02 at 16", [
         Check("encode E4 off-diagonal", "encode_e4_off_diagonal", SIXTEEN, high=0.02),
-        Check("the same for the model's own loss", "ablation_off_diagonal", SIXTEEN, high=0.02)]),
+        Check("the same for the model's own loss", "ablation_off_diagonal", SIXTEEN, high=0.02),
+        Check("isolation: the most that another factor swaps", "encode_isolation", SIXTEEN,
+              high=0.02)]),
     Claim("Post 8", "Joint and factored heads are two lines that share N = 8", [
         Check("encode overlap, factored less joint", "encode_overlap", _at(8, "factored"),
               -0.02, 0.02, ("encode_overlap", _at(8))),

@@ -1,6 +1,7 @@
 """Everything that is measured on a trained toy."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import reduce
 from operator import add
@@ -25,6 +26,7 @@ from fwh_mi.toys.run import Run
 from fwh_mi.worlds.world import kronecker
 
 SHARES = (0.95, 0.99)
+ISOLATED = ("vary_one", "ols", "ridge")
 BELIEFS_DRAWN = 1500
 JOINT_SAMPLE = 1024
 DISCOVERY_READS = 28_000
@@ -46,7 +48,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         writes = study.encode(rank=rank)
         probes = {"encode": writes} | {name: study.decode(name) for name in ("ols", "ridge")}
         results = ToyResults(
-            **_measure(study, rank, thorough),
+            **_measure(study, rank, thorough, ISOLATED),
             status="converged" if converged else "NOT CONVERGED",
             world=WorldFacts(
                 kind=run.world.kind, factors=run.world.names, vocabulary=run.world.vocab_size
@@ -64,7 +66,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
             reliability=measure.reliabilities(study, writes),
             steering=measure.steering(study, probes),
             ridge_path=measure.records(study.ridge_path()) if thorough else [],
-            untrained=_measure(control, rank, thorough=False),
+            untrained=_measure(control, rank, thorough=False, isolated=()),
             leaks=leaks(study.readings, writes).tolist(),
             ablation=study.ablation(writes).frame.to_numpy().tolist(),
             discovery=_discovery(run, study, control),
@@ -78,7 +80,7 @@ def study_toy(run: Run, analysis: Analysis, thorough: bool = True) -> ToyOutcome
         return ToyOutcome(results, writes, {name: _beliefs(study, name) for name in study.factors})
 
 
-def _measure(study: Study, rank: int | None, thorough: bool) -> Measured:
+def _measure(study: Study, rank: int | None, thorough: bool, isolated: Sequence[str]) -> Measured:
     samples = study.readings.fit
     smallest = min(sample.rank for sample in samples.values())
     regression_rank = rank if rank and rank <= smallest else None  # It has no more to give.
@@ -99,7 +101,10 @@ def _measure(study: Study, rank: int | None, thorough: bool) -> Measured:
         r2=study.r2(),
         ridge_penalty={name: sample.penalty for name, sample in samples.items()},
         overlap_by_rank=[measure.mean(off_diagonal(matrix)) for matrix in by_rank],
-        estimators={name: measure.scores(study, s, tried["vary_one"]) for name, s in tried.items()},
+        estimators={
+            name: measure.scores(study, s, tried["vary_one"], name in isolated)
+            for name, s in tried.items()
+        },
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fwh_mi.results import Answers, Cells, ToyResults
-from fwh_mi.scores.verdicts import LEAST_SHARE, MOST_COLLATERAL
+from fwh_mi.scores.verdicts import LEAST_SHARE, MOST_CARRIED, MOST_COLLATERAL
 
 AT_LEAST = 0.9  # Swap, and R² inside the subspace.
 AT_MOST = 0.1  # Overlap between two subspaces, and leak from one factor into another's subspace.
@@ -15,7 +15,7 @@ def verdict(results: ToyResults) -> tuple[Answers, str]:
     overlap, leak = _largest(encode["matrices"]["overlap"]), _largest(results["leaks"])
     swap, r2 = min(row["swap"] for row in each), min(row["r2"] for row in each)
     answers = Answers(
-        separate=overlap <= AT_MOST and leak <= AT_MOST,
+        separate=overlap <= AT_MOST and leak <= AT_MOST and not encode["isolation"] > MOST_CARRIED,
         patching=swap >= AT_LEAST and not encode["collateral"] > spill,
         belief=r2 >= AT_LEAST,
     )
@@ -25,8 +25,9 @@ def verdict(results: ToyResults) -> tuple[Answers, str]:
     title = "One factor" if alone else title if answers["separate"] else "Entangled"
     separate = (
         f"Are the subspaces separate? {yes['separate']}: two of them overlap by {overlap:.2f} at "
-        f"most, and one factor causes at most {leak:.1%} as much movement in another's subspace as "
-        "that one's own factor does. "
+        f"most, one factor causes at most {leak:.1%} as much movement in another's subspace as "
+        f"that one's own factor does, and no subspace swaps another factor by more than "
+        f"{encode['isolation']:z.2f}. "
     )
     spilt = f", but with collateral {encode['collateral']:.2f}" * (encode["collateral"] > spill)
     if probe["swap"] < LEAST_SHARE * encode["swap"]:

@@ -17,9 +17,9 @@ from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores import causal
 from fwh_mi.scores.batch import Effect, has_target
 from fwh_mi.scores.bench import Bench, Trial, tokens_rerun
-from fwh_mi.scores.confounds import confound, what_differs
+from fwh_mi.scores.confounds import Confounds
 from fwh_mi.scores.probing import probe_inside
-from fwh_mi.scores.verdicts import Behaviour, Controls, Figures, Verdict, verdict
+from fwh_mi.scores.verdicts import LEAST_DIFFERENCE, Behaviour, Controls, Figures, Verdict, verdict
 
 ROLES = ("given", "repaired", "encode", "random")
 SHUFFLES = 19  # A subspace must beat them all, which chance does once in 20.
@@ -45,6 +45,7 @@ class Row(NamedTuple):
     readout_angle: float = math.nan
     whole: float = math.nan
     shuffled: float = math.nan
+    carried: float = math.nan  # The largest swap of any other factor, from its own donors.
 
 
 class Finding(NamedTuple):
@@ -55,12 +56,13 @@ class Finding(NamedTuple):
 
 def audit(
     bench: Bench,
-    readings: Readings,
+    confounds: Confounds,
     given: Mapping[str, Subspace | None],
     writes: Mapping[str, tuple[Subspace, Estimator]],
     readouts: Mapping[str, Subspace],
 ) -> dict[str, Finding]:
     """`writes` has the encode subspace, and its estimator, of each factor that has evidence."""
+    readings = confounds.readings
     generator = torch.Generator().manual_seed(readings.seed)
     tried, trials = dict[str, dict[str, Subspace]](), dict[tuple[str, str, object], Trial]()
     for name, subspace in given.items():
@@ -76,22 +78,22 @@ def audit(
                 "random": readings.subspace(name, noise, "random"),
             }
             trials |= _controls(bench, readings, name, tried[name])
-        for role, each in tried[name].items():
-            trials[name, "patched", role] = causal.patched(readings, name, each)
     effects = dict(zip(trials, bench.run(readings, list(trials.values())), strict=True))
+    patches = {(n, "patched", role): (n, s) for n in tried for role, s in tried[n].items()}
+    effects |= zip(patches, causal.swaps(bench, readings, list(patches.values())), strict=True)
 
     findings = {}
     for name, subspace in given.items():
         mine = {key[1:]: effect for key, effect in effects.items() if key[0] == name}
         if name in writes:
             findings[name] = _judged(
-                bench, readings, name, tried[name], mine, writes[name][1], readouts.get(name)
+                bench, confounds, name, tried[name], mine, writes[name][1], readouts.get(name)
             )
             continue
         p = readings.evidence(name).p
         reason = f"the labels cannot be told from chance (p = {p:.2g}); "
         rows = dict.fromkeys(
-            ROLES, Row(Verdict("no evidence", reason + what_differs(readings, name)))
+            ROLES, Row(Verdict("no evidence", reason + confounds.what_differs(name)))
         )
         if subspace is not None:
             rows["given"] = _measured(
@@ -139,14 +141,15 @@ def _controls(
 
 def _judged(
     bench: Bench,
-    readings: Readings,
+    confounds: Confounds,
     name: str,
     tried: Mapping[str, Subspace],
     effects: Mapping[tuple[str, object], Effect],
     estimator: Estimator,
     readout: Subspace | None,
 ) -> Finding:
-    whole, encode = effects["patched", "whole"], tried["encode"]
+    readings, whole, encode = confounds.readings, effects["patched", "whole"], tried["encode"]
+    carried = _carried(bench, readings, name, tried)
     controls = Controls(
         difference=float(whole.before.mean()),
         whole=whole.swap,
@@ -155,7 +158,9 @@ def _judged(
         shuffled=max(effects["shuffled", n].progress for n in range(SHUFFLES)),
         floor=causal.collateral_floor(readings.design, name, bench.pairs[name]),
         step=effects["steered", "encode"].progress,
+        random_step=effects["steered", "random"].progress,
         kind=_behaviour(bench, name),
+        agreement=float(whole.agreement.mean()),
     )
     refits = resampling.resampled(readings.fit[name], estimator, encode.rank, readings.seed)
     rows = {}
@@ -165,10 +170,16 @@ def _judged(
         )
         cosines = paired_overlap(subspace.basis[None], torch.cat([encode.basis[None], refits]))
         angles = cosines.sqrt().clamp(max=1).acos().rad2deg()
-        step, mixed = effects["steered", role], confound(readings, name, subspace.basis)
+        step, mixed = effects["steered", role], confounds.find(name, subspace.basis)
         effect = _ratio(readings, step.advance, step.distance, step.base)
         figures = Figures(
-            row.r2.value, row.swap.value, effect.value, effect.low, row.collateral.value, mixed
+            row.r2.value,
+            row.swap.value,
+            effect.value,
+            effect.low,
+            row.collateral.value,
+            mixed,
+            carried[role],
         )
         rows[role] = row._replace(
             verdict=verdict(figures, controls),
@@ -177,11 +188,36 @@ def _judged(
             whole=controls.whole,
             effect=effect,
             shuffled=controls.shuffled,
+            carried=max((s for s in carried[role].values() if not math.isnan(s)), default=math.nan),
         )
     best = max(
         ROLES[:2], key=lambda role: (rows[role].verdict.outcome == "pass", rows[role].swap.value)
     )
     return Finding(readings.evidence(name).p, rows | {"repaired": rows[best]}, tried[best])
+
+
+def _carried(
+    bench: Bench, readings: Readings, name: str, tried: Mapping[str, Subspace]
+) -> dict[str, dict[str, float]]:
+    """For each role, each other factor's swap when that subspace is patched from its donors."""
+    factors = readings.design.factors
+    # Two files of pairs with the same answers may well be one factor.
+    others = [
+        other
+        for other in factors
+        if other != name
+        and (
+            bench.predictions.is_other(name, other)
+            or factors[name].values[factors[other].sets].isfinite().all()
+        )
+    ]
+    found = {role: dict.fromkeys(others, math.nan) for role in tried}
+    cells = [(role, other) for role in tried if role != "random" for other in others]
+    effects = causal.swaps(bench, readings, [(other, tried[role]) for role, other in cells])
+    for (role, other), effect in zip(cells, effects, strict=True):
+        if effect.before.mean() >= LEAST_DIFFERENCE:
+            found[role][other] = effect.swap
+    return found
 
 
 def _behaviour(bench: Bench, name: str) -> Behaviour:

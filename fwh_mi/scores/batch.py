@@ -44,6 +44,7 @@ class Effect(NamedTuple):
     moved: Float[Tensor, "n factor"]  # KL(unedited || edited), for each of `Predictions.names`.
     spilled: Float[Tensor, " n"]  # Its sum over the other factors; NaN if none has a prediction.
     flipped: Float[Tensor, "n factor"]  # Whether that factor's likeliest outcome changed.
+    agreement: Float[Tensor, " n"]  # How far the target raises the log-odds of the donor's answer.
 
     @property
     def swap(self) -> float:
@@ -123,6 +124,9 @@ class Batch:
             target = self.clean * torch.nan
         way, chances = target - self.clean, self.clean.exp()
         self._wanted = target.exp_()
+        self._agreement = torch.full((len(way),), torch.nan).double()
+        if factor.answers is not None:
+            self._agreement = inner(contrast(factor, pairs, self.clean, self._wanted), way)
         self._before = inner(self._wanted, way)
         if factor.target is not None:  # What cannot happen would be infinitely far away.
             way = self._wanted.clamp(min=RULED_OUT).log() - self.clean
@@ -202,6 +206,7 @@ class Batch:
             moved,
             moved[:, others].sum(1) if others else torch.full((len(base),), torch.nan).double(),
             flipped,
+            self._agreement[chosen],
         )
 
     def _run(self, held: Held, change: Callable[[Pairs], Change], chosen: Tensor | slice) -> Output:

@@ -151,4 +151,4 @@ class Bench:
         base = self.pairs[trial.factor].base
         one = torch.full((len(base),), torch.nan).double()
         each = one[:, None].expand(-1, len(self.predictions.names))
-        return Effect(base, one, one, one, one, each, one, each)
+        return Effect(base, one, one, one, one, each, one, each, one)

@@ -55,7 +55,21 @@ def steered(readings: Readings, name: str, subspace: Subspace, strength: float =
 
 
 def swaps(bench: Bench, readings: Readings, tried: Sequence[tuple[str, Subspace]]) -> list[Effect]:
-    return bench.run(readings, [patched(readings, *item) for item in tried])
+    """Each subspace patched from that factor's donors. The audit and a report ask for the same."""
+    keys = [(name, subspace.basis.detach().numpy().tobytes()) for name, subspace in tried]
+    known = readings.patches.setdefault(bench, {})
+    new = {key: item for key, item in zip(keys, tried, strict=True) if key not in known}
+    effects = bench.run(readings, [patched(readings, *item) for item in new.values()])
+    known.update(zip(new, effects, strict=True))
+    return [known[key] for key in keys]
+
+
+def isolation(bench: Bench, readings: Readings, subspaces: Mapping[str, Subspace]) -> pd.DataFrame:
+    names = list(bench.pairs)
+    tried = [(name, subspace) for subspace in subspaces.values() for name in names]
+    cells = np.reshape([effect.swap for effect in swaps(bench, readings, tried)], (-1, len(names)))
+    frame = pd.DataFrame(cells, list(subspaces), names)
+    return frame.rename_axis(index="patched", columns="donors")
 
 
 def swap_matrix(bench: Bench, effects: Mapping[str, Effect]) -> pd.DataFrame:

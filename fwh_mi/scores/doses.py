@@ -11,6 +11,9 @@ lazy from fwh_mi.scores import plots
 
 def advice(tuned: Tuned) -> str:
     best, towards = tuned["best"], tuned["towards"]
+    if best is None and tuned["rejected"]:
+        layer, verdict = next(iter(tuned["rejected"].items()))
+        return f"No setting is recommended: at the best layer, {layer}, the audit says {verdict}."
     if best is None:
         return f"No setting is recommended: every one tried has KL above {tuned['budget']:g}."
     (low, high), setting = best["effect_interval"], f"layer {best['layer']}, by {best['by']:g}"
@@ -21,7 +24,7 @@ def advice(tuned: Tuned) -> str:
     if not best["works"]:
         return f"No setting is recommended: the best ({setting}) {shift}."
     damage = f"On neutral text KL is {best['kl']:.3f} and loss rises {best['loss']:z.3f} a token."
-    return f"Steer at {setting}: it {shift}. {damage}"
+    return f"Steer at {setting}: it {shift}. {damage} The audit there says {best['verdict']}."
 
 
 def dose_figure(tuned: Tuned) -> Figure:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from fwh_mi.backends.runner import Runner
+from fwh_mi.backends.state import require_gradients
 from fwh_mi.data.design import Design
 from fwh_mi.estimators.gradients import Responses
 from fwh_mi.estimators.readings import Readings
@@ -39,6 +40,7 @@ def fitting_batch(
     """Up to `most` fitting pairs: as many as make one batch. Call it while `measuring`."""
     design = design or runner.design
     require_target(design, name)
+    require_gradients(runner.backend)
     longest = max(design.tokens.shape[1], tokens_rerun(design))
     pairs = draw_pairs(design, name, False, min(most, max(1, CHUNK_TOKENS // 2 // longest)), seed)
     (batch,) = Bench(runner, held.site.depth, {name: pairs}, design).batches(held, {name})

@@ -101,15 +101,15 @@ class Lines:
         lines: Int[Tensor, " line"],
         firsts: Int[Tensor, " n"],
     ) -> tuple[Float[Tensor, "n 1 d_model"], Float[Tensor, "n 1 option"]]:
-        ends, answers = self._end[lines[firsts]], self.answers[texts]
-        at_end = final[firsts, ends][:, None]
+        ends, answers = self._end[lines], self.answers[texts]
+        at_end = final[firsts, ends[firsts]][:, None]
         if not answers.numel():
             return at_end, answers.mT.double()
         if answers.shape[2] == 1:
             return at_end, answer_logits(self.runner, at_end, answers[..., 0])
         n, option, token = (answers >= 0).nonzero().T
         line = firsts[n] + self._line_of[texts][n, option] * (token > 0)
-        cells, cell = (line * final.shape[1] + ends[n] + token).unique(return_inverse=True)
+        cells, cell = (line * final.shape[1] + ends[line] + token).unique(return_inverse=True)
         scores = torch.zeros(answers.shape[:2]).double()
         size = 1 + MOST_LOGITS // len(self.runner.backend.embedding())
         states = final.flatten(0, 1)[cells, None]

@@ -2,25 +2,33 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+from matplotlib.ft2font import FT2Font
 from matplotlib.image import AxesImage
+from matplotlib.text import Text
 
+from fwh_mi import storage
 from fwh_mi.errors import shortened
 from fwh_mi.results import Traced
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 GREY = "#777777"
+_fallbacks: list[str] = []  # Installed fonts that have characters which the default one lacks.
+_tagged: dict[str, str] = {}
 
 
 def panels(
     rows: int, columns: int, width: float = 3.6, height: float = 3.0
 ) -> tuple[Figure, np.ndarray]:
-    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    figure = _Legible(figsize=(columns * width, rows * height), layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
@@ -29,9 +37,42 @@ def panels(
 
 
 def label(text: object, most: int = 28) -> str:
-    """Users' text, safe from being read as mathematics or hidden from a legend."""
+    """Users' text, safe from being read as mathematics or hidden from a legend.
+
+    If no installed font can draw it, a tag stands for it, which `key_to` explains.
+    """
     plain = shortened(text, most)
+    if not all(map(_can_draw, plain)):
+        tag = f"#{storage.fingerprint(str(text))[:4]}"
+        _tagged[tag] = str(text)
+        return tag
     return " " * plain.startswith("_") + plain.replace("$", r"\$")
+
+
+def key_to(figure: Figure) -> str:
+    """What the tags in a figure stand for, as a sentence; empty if it has none."""
+    drawn = " ".join(text.get_text() for text in figure.findobj(Text)) if _tagged else ""
+    entries = [f"{tag} is {text}" for tag, text in _tagged.items() if tag in drawn]
+    return f" In the figure, {'; '.join(entries)}." if entries else ""
+
+
+class _Legible(Figure):
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text) if _fallbacks else ():
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *_fallbacks])))
+        super().draw(renderer)
+
+
+@cache
+def _can_draw(character: str) -> bool:
+    if get_font(findfont(FontProperties())).get_char_index(ord(character)):
+        return True
+    for font in fontManager.ttflist:
+        # The Last Resort font draws a box for every character.
+        if "Last Resort" not in font.name and FT2Font(font.fname).get_char_index(ord(character)):
+            _fallbacks.append(font.name)
+            return True
+    return False
 
 
 def heatmap(

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fwh_mi.backends.runner import Runner
-from fwh_mi.data.design import Design
+from fwh_mi.data.design import Design, are_probabilities
+from fwh_mi.errors import require
 from fwh_mi.geometry.edit import Change
 from fwh_mi.geometry.site import Site
 from fwh_mi.scores.lines import MOST_LOGITS, Lines, answer_logits
@@ -54,7 +55,13 @@ class Predictions:
             chances = [
                 self.design.marginals(self.runner.logits(part)) for part in final.split(step)
             ]
-            return Output(final, log_of(torch.cat(chances)).cpu().double())
+            joined = torch.cat(chances)
+            require(
+                joined.shape[-1] == sum(self.widths.values())
+                and all(map(are_probabilities, self.split(joined.detach()))),
+                "`marginals` must give each factor's probabilities side by side, like `target`",
+            )
+            return Output(final, log_of(joined).cpu().double())
         if not self.answers:
             return Output(final, torch.zeros(*final.shape[:2], 0).double())
         if scores is None:

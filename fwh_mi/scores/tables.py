@@ -11,7 +11,6 @@ lazy from matplotlib.figure import Figure
 from fwh_mi.geometry.subspace import Subspace
 from fwh_mi.scores.audit import Estimate, Finding
 lazy from fwh_mi.scores import plots
-lazy from fwh_mi.scores.plots import render
 
 _number = "{:z.3f}".format
 
@@ -45,8 +44,10 @@ class Plotted(Table):
 
     def _repr_html_(self) -> str:
 
-        image = base64.b64encode(render(self.plot(), dpi=100)).decode()
+        figure = self.plot()
+        image = base64.b64encode(plots.render(figure, dpi=100)).decode()
         picture = f'<img alt="{html.escape(self.title)}" src="data:image/png;base64,{image}">'
+        picture += html.escape(plots.key_to(figure))
         return f"{picture}<details><summary>Numbers</summary>{super()._repr_html_()}</details>"
 
 
@@ -173,6 +174,7 @@ class Audit(Table):
             shown[key] = ["n/a" if pd.isna(cell[0]) else form.format(*cell) for cell in cells]
         to_readout = ["n/a" if pd.isna(a) else f"{a:.0f}°" for a in self.frame["readout_angle"]]
         shown.insert(4, "readout_angle", to_readout)
+        shown["carried"] = ["n/a" if pd.isna(c) else f"{c:z.2f}" for c in self.frame["carried"]]
         given = shown.index.get_level_values("subspace") == "given"
         # A repair that is no better repeats the row above, as does each row without evidence.
         repeats = (shown == shown.shift()).all(axis=1) | (self.frame["outcome"] == "no evidence")

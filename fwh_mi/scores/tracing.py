@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fwh_mi.backends.plain import at
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import measuring
+from fwh_mi.backends.state import measuring, require_gradients
 from fwh_mi.data.words import word_columns
 from fwh_mi.estimators.gradients import Responses
 from fwh_mi.geometry.site import Site
@@ -40,6 +40,7 @@ class Sweep:
     ) -> None:
         self.blends = blends
         require_target(runner.design, name)
+        require_gradients(runner.backend)
         design, facts = moved_to(runner.design, name, runner.design.scored_at), runner.backend.facts
         self.sites = [Site.after(n) for n in range(facts.layers + 1)]
         self.x, self.gradient = torch.zeros(2, len(self.sites), *places.shape, facts.d_model)

@@ -43,12 +43,16 @@ def tuned(
     runner: Runner,
     directions: Mapping[int, Subspace],
     neutral: Sequence[str],
+    audit: Callable[[int], str],
     side: int = 1,
     strengths: Sequence[float] | None = None,
     budget: float = BUDGET,
     seed: int = 0,
 ) -> Tuned:
-    """`directions` has one factor's at each layer to try. It is steered towards `side`."""
+    """`directions` has one factor's at each layer to try. It is steered towards `side`.
+
+    `audit` gives the verdict on the direction at a layer.
+    """
     design, sign = runner.design, 2 * side - 1
     name, depth = str(next(iter(directions.values())).origin.factor), min(directions) + 1
     split = halves(design, name, seed)
@@ -76,12 +80,22 @@ def tuned(
                 effect = float(behaviour(found.site, vector(layer, strength)).mean())
                 curve.append(Dose(layer=layer, strength=strength, effect=effect, kl=kl, loss=loss))
         towards = (design.factors[name].sides or "ab")[side]
-        result = Tuned(towards=towards, budget=budget, curve=curve, best=None, samples=[])
-        allowed = [dose for dose in curve if dose["kl"] <= budget]
-        if not allowed:
-            return result
+        result = Tuned(
+            towards=towards, budget=budget, curve=curve, best=None, samples=[], rejected={}
+        )
+    allowed = sorted((d for d in curve if d["kl"] <= budget), key=lambda d: -d["effect"])
+    for best in allowed:
+        if str(layer := best["layer"]) in result["rejected"]:
+            continue
+        confound = directions[layer].origin.confound
+        verdict = f"confounded: it is mostly {confound}" if confound else audit(layer)
+        if not verdict.startswith(("confounded", "fail")):
+            break
+        result["rejected"][str(layer)] = verdict
+    else:
+        return result
 
-        best = max(allowed, key=lambda dose: dose["effect"])
+    with measuring(runner.backend):
         layer, strength = best["layer"], best["strength"]
         site, step = directions[layer].site, vector(layer, strength)
         asked = questions(design, name, scoring, side)
@@ -101,10 +115,13 @@ def tuned(
             by=sign * strength,
             effect_interval=(low, high),
             random=chance,
+            verdict=verdict,
             works=low > 0 and effect > chance,
         )
         result["samples"] = list(
-            _samples(runner, _prompts(design, asked, scoring), directions[layer], sign * strength)
+            _samples(
+                runner, _prompts(design, asked, scoring, side), directions[layer], sign * strength
+            )
         )
     return result
 
@@ -150,12 +167,12 @@ def _sought(damage: Callable[[float], Damage], budget: float) -> Iterator[tuple[
 
 
 def _prompts(
-    design: Design, asked: Sequence[Question], pairs: Int[Tensor, "n 2"]
+    design: Design, asked: Sequence[Question], pairs: Int[Tensor, "n 2"], side: int
 ) -> list[list[int]]:
     """A few different texts, of as few lengths as can be. A chat's stop before the response."""
     texts = [question.text for question in asked]
-    if design.starts is not None and any(f.prompted for f in design.factors.values()):
-        texts = [q.text[: design.starts[pairs[q.pair, 0]]] for q in asked]
+    if design.replies is not None:
+        texts = [design.tokens[row, : design.replies[row]].tolist() for row in pairs[:, 1 - side]]
     different = list(map(list, dict.fromkeys(map(tuple, texts))))
     counts = Counter(map(len, different))
     return sorted(different, key=lambda text: (-counts[len(text)], len(text)))[:SAMPLES]

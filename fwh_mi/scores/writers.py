@@ -11,7 +11,7 @@ from torch import Tensor
 from fwh_mi.backends.inspection import has_site
 from fwh_mi.backends.plain import collect
 from fwh_mi.backends.runner import Runner
-from fwh_mi.backends.state import device_of, measuring
+from fwh_mi.backends.state import device_of, measuring, require_gradients
 from fwh_mi.errors import require
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Subspace
@@ -85,6 +85,7 @@ def _heads(
     The map is linear, so it is its own gradient, and no model's weights need be known by name.
     """
     backend, maps = runner.backend, {}
+    require_gradients(backend)
     run = partial(backend.forward, runner.design.tokens[:1, :1].to(device_of(backend)))
     mixed: list[Tensor] = []
     layers = [n for n in range(depth) if has_site(backend, f"blocks.{n}.attn.hook_z")]

@@ -79,6 +79,7 @@ def new_network(world: World, settings: Training) -> Network:
     return network
 
 
+@torch.inference_mode(False)  # Weights made in that mode pass no gradient.
 def build_model(
     world: World,
     settings: Training,

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -34,6 +35,7 @@ class NotConvergedWarning(UserWarning):
     """The step budget ran out first."""
 
 
+@torch.inference_mode(False)
 def train(
     world: World,
     settings: Training | None = None,
