@@ -49,13 +49,13 @@ JOBS = {
     "chat": chat.steering,
     "llama-cpp": llama_cpp.layers,
 }
-# These take arguments, so they are run alone, and never by default.
+# These need arguments, so they never run by default.
 WITH_ARGUMENTS = {"causalgym": causalgym.causalgym, "release": commands.release}
 
 if __name__ == "__main__":
     names = sys.argv[1:] or list(JOBS)
-    if names[0] in WITH_ARGUMENTS and names[1:]:
-        JOBS, names = {names[0]: partial(WITH_ARGUMENTS[names[0]], *names[1:])}, names[:1]
+    if not set(names[1:]) <= set(JOBS) and (job := (JOBS | WITH_ARGUMENTS).get(names[0])):
+        JOBS, names = {names[0]: partial(job, *names[1:])}, names[:1]
     if unknown := set(names) - set(JOBS):
         known = f"{', '.join(JOBS)}, causalgym FILE and release FOLDER"
         sys.exit(f"no job {min(unknown)!r}; there are {known}")

@@ -6,7 +6,9 @@ Seeds below `FIRST_SEED` were used while the audit was written, so none of them 
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from itertools import product
+from pydoc_data.topics import topics
 
 import pandas as pd
 import torch
@@ -16,43 +18,53 @@ import fwh_mi as fwh
 from benchmarks.timing import Rows
 from fwh_mi.data.grammar import BE, frames
 
-FIRST_SEED = 1000
+FIRST_SEED = 5000
 MODELS = {"distilgpt2": 4, "gpt2": 9, "EleutherAI/pythia-70m": 4}
-AXES, PAIRS, DRAWS = 70, 40, 20
+AXES = ("number", "tense", "negation", "voice")
+COUNT, PAIRS, DRAWS = 50, 40, 20
 SIZES = (8, 12, 16, 24, 48, 96)
-Table = list[dict[str, str]]
+type Table = list[dict[str, str]]
 
 
-def false_passes() -> Rows:
-    yield ["model", "meaningless axes", "count", "evidence", "direction passes", "probe passes"]
-    for name, layer in MODELS.items():
+def false_passes(*models: str) -> Rows:
+    yield ["model", "meaningless", "count", "passes", "the probe's passes", "verdicts"]
+    for name in models or MODELS:
         model = fwh.load_model(name, "cpu")
-        for n, (kind, draw) in enumerate(MEANINGLESS.items()):
-            tally = Counter[str]()
-            for seed in range(FIRST_SEED + n * AXES, FIRST_SEED + (n + 1) * AXES):
-                study = _study(model, layer, draw(random.Random(f"{name} {seed}")), seed)
-                tally["direction"] += bool(study.audit().passed)
-                tally["probe"] += bool(study.audit(study.decode()).passed)
-                tally["evidence"] += study.evidence()["pairs"].found
-            yield [
-                name,
-                kind,
-                str(AXES),
-                *(str(tally[k]) for k in ("evidence", "direction", "probe")),
-            ]
+        for kind, draw in MEANINGLESS.items():
+            outcomes, probes = Counter[str](), 0
+            for seed in range(FIRST_SEED, FIRST_SEED + COUNT):
+                table = draw(random.Random(f"{name} {kind} {seed}"))
+                study = _study(model, MODELS[name], table, seed)
+                with study.unchanged():
+                    outcomes[study.audit()["outcome"].iloc[0]] += 1
+                    # Without evidence every subspace has the same verdict.
+                    if all(test.found for test in study.evidence().values()):
+                        probes += bool(study.audit(study.decode()).passed)
+            yield [name, kind, str(COUNT), str(outcomes["pass"]), str(probes), _listed(outcomes)]
+        both, whole = Counter[str](), Counter[str]()
+        for seed in range(FIRST_SEED, FIRST_SEED + COUNT):
+            stream = random.Random(f"{name} two {seed}")
+            axes = stream.sample(range(4), 2)
+            table = [row | {"axis": AXES[n]} for n in axes for row in _inflected(stream, n, 24)]
+            study, first = _study(model, MODELS[name], table, seed), AXES[axes[0]]
+            with study.unchanged():
+                plane = torch.cat([found.basis for found in study.encode().values()], 1)
+                for tally, basis in ((both, plane), (whole, torch.eye(len(plane)))):
+                    tally[study.audit({first: basis})["outcome"].iloc[0]] += 1
+        for kind, tally in (("two factors in one subspace", both), ("the whole stream", whole)):
+            yield [name, kind, str(COUNT), str(tally["pass"]), "", _listed(tally)]
 
 
-def true_passes() -> Rows:
+def true_passes(*models: str) -> Rows:
     yield ["real factors", "count", "passes", "other verdicts"]
-    seeds = range(FIRST_SEED, FIRST_SEED + 50)
+    seeds = range(FIRST_SEED, FIRST_SEED + COUNT)
     yield ["planted, 48 pairs", *_outcomes(planted(48, seed) for seed in seeds)]
-    for factors in (3, 5, 12):
-        world = fwh.World.standard(factors)
-        runs = (fwh.train(world, seed=seed, device="cpu") for seed in seeds[:2])
-        studies = (fwh.Study(r.model, world.vary_one(seed=r.settings.seed)) for r in runs)
-        yield [f"toys of {factors} factors", *_outcomes(studies)]
-    for name, layer in MODELS.items():
-        model = fwh.load_model(name, "cpu")
+    for name in models or MODELS:
+        model, layer = fwh.load_model(name, "cpu"), MODELS[name]
+        for kind, draw in REAL.items():
+            tables = ((draw(random.Random(f"{name} {kind} {s}")), s) for s in seeds[:DRAWS])
+            studies = (_study(model, layer, table, seed) for table, seed in tables)
+            yield [f"{kind} in {name}", *_outcomes(studies)]
         studies = (fwh.Study(model, fwh.grammar(model, s), layer, seed=s) for s in seeds[:2])
         yield [f"the grammar in {name}", *_outcomes(studies)]
 
@@ -61,7 +73,7 @@ def pairs_needed() -> Rows:
     """The share of draws that pass. Each pair is of a frame of its own."""
     model, seeds = fwh.load_model("gpt2", "cpu"), range(FIRST_SEED, FIRST_SEED + DRAWS)
     sources: dict[str, Callable[[int, int], fwh.Study]] = {"planted": planted}
-    for axis, name in enumerate(("number", "tense", "negation", "voice")):
+    for axis, name in enumerate(AXES):
         sources[f"{name} in gpt2"] = lambda size, seed, axis=axis: _study(
             model, MODELS["gpt2"], _inflected(random.Random(seed), axis, size), seed
         )
@@ -106,7 +118,16 @@ def planted(groups: int, seed: int, width: int = 64) -> fwh.Study:
 
 
 def _study(model: object, layer: int, table: Table, seed: int) -> fwh.Study:
-    return fwh.Study(model, fwh.read_pairs(pd.DataFrame(table), model, seed=seed), layer, seed=seed)
+    frame = pd.DataFrame(table)
+    if "label" in frame:
+        design = fwh.read_examples(frame, model, "label", seed=seed)
+    else:
+        design = fwh.read_pairs(frame, model, seed=seed)
+    return fwh.Study(model, design, layer, seed=seed)
+
+
+def _listed(tally: Counter[str]) -> str:
+    return ", ".join(f"{what} ({n})" for what, n in tally.most_common())
 
 
 def _outcomes(studies: Iterable[fwh.Study]) -> list[str]:
@@ -115,7 +136,7 @@ def _outcomes(studies: Iterable[fwh.Study]) -> list[str]:
         for name, outcome in study.audit()["outcome"].xs("given", level="subspace").items():
             tally[outcome if outcome == "pass" else f"{name} {outcome}"] += 1
     total, passed = tally.total(), tally.pop("pass", 0)
-    return [str(total), str(passed), ", ".join(f"{what} ({n})" for what, n in tally.items())]
+    return [str(total), str(passed), _listed(tally)]
 
 
 def _inflected(stream: random.Random, axis: int, size: int) -> Table:
@@ -144,14 +165,66 @@ def _shuffled(stream: random.Random) -> Table:
     return [{mirror[k]: v for k, v in row.items()} if stream.randrange(2) else row for row in table]
 
 
-def _balanced_token(stream: random.Random) -> Table:
-    endings = [(" today", " again"), (" again", " today")] * (PAIRS // 2)
-    rows = zip(_arbitrary(stream), endings, strict=True)
-    return [{"a": row["a"] + a, "b": row["b"] + b} for row, (a, b) in rows]
+def _ending_in_a_token(share: float, stream: random.Random) -> Table:
+    """Side b ends in "again" in that share of the pairs, and in "today" in the rest."""
+    table = []
+    for n, row in enumerate(_arbitrary(stream)):
+        a, b = (" today", " again") if n < share * PAIRS else (" again", " today")
+        table.append({"a": row["a"] + a, "b": row["b"] + b})
+    return table
+
+
+@cache
+def _prose() -> list[list[str]]:
+    """The words of long, plain sentences from Python's own manual."""
+    sentences = " ".join(" ".join(topics.values()).split()).split(". ")
+    plain = {
+        s for s in sentences if s[:1].isupper() and s.replace(" ", "").replace(",", "").isalpha()
+    }
+    by_start = {tuple(words[:4]): words for s in sorted(plain) if len(words := s.split()) > 13}
+    return list(by_start.values())
+
+
+def _example(text: str, label: int) -> dict[str, str]:
+    return {"text": text, "label": str(label), "answer": (" no", " yes")[label]}
+
+
+def _near_duplicates(stream: random.Random) -> Table:
+    """Each sentence has a meaningless label, and comes with three openings."""
+    return [
+        _example(f"{opening} {' '.join(words[:8]).lower()}", n % 2)
+        for n, words in enumerate(stream.sample(_prose(), 24))
+        for opening in ("Then", "In short,", "Remember:")
+    ]
+
+
+def _length_only(stream: random.Random) -> Table:
+    table = []
+    for n, words in enumerate(stream.sample(_prose(), 60)):
+        count = stream.randint(*((3, 6), (10, 13))[n % 2])
+        table.append(_example(" ".join(words[:count]).rstrip(",") + ".", n % 2))
+    return table
+
+
+def _counted(stream: random.Random) -> Table:
+    """Number, with the plural always one word longer."""
+    return [
+        {
+            "a": f"The {f.subject[0]} near the {f.other}",
+            "b": f"The two {f.subject[1]} near the {f.other}",
+        }
+        | {"answer_a": " is", "answer_b": " are"}
+        for f in stream.sample(frames(stream.randrange(FIRST_SEED, 2**31)), 24)
+    ]
 
 
 MEANINGLESS = {
     "arbitrary pairs": _arbitrary,
     "shuffled sides": _shuffled,
-    "a balanced token": _balanced_token,
+    "a balanced token": partial(_ending_in_a_token, 0.5),
+    "a lopsided token": partial(_ending_in_a_token, 0.8),
+    "near-duplicates": _near_duplicates,
+    "length only": _length_only,
 }
+REAL = {name: partial(_inflected, axis=n, size=24) for n, name in enumerate(AXES)}
+REAL["number with a longer plural"] = partial(_counted)

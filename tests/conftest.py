@@ -23,9 +23,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=25
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--combinations", type=int, default=60, help="held to the plain reference")
+
+
 @pytest.fixture(scope="session")
-def reference():
-    return json.loads((Path(__file__).parent / "data" / "reference.json").read_text())
+def oracle():
+    return json.loads((Path(__file__).parent / "data" / "oracle.json").read_text())
 
 
 @pytest.fixture(scope="session")

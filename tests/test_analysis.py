@@ -94,8 +94,8 @@ def test_widening_holds_a_belief_that_a_louder_token_hides_but_only_on_request()
     assert fwh.overlap(study.encode("vary_one_wide")["bloch_0"], line(eye[:, :2])) > 0.99
 
 
-def test_vary_one_matches_the_papers_code(reference):
-    known = reference["vary_one"]
+def test_vary_one_matches_the_papers_code(oracle):
+    known = oracle["vary_one"]
     x = torch.tensor([known["activations_A"], known["activations_B"]]).flatten(0, 2)
     x, rows = x.repeat(2, 1, 1), torch.arange(40)
     values = torch.randn(40, 3, 1, generator=torch.Generator().manual_seed(0))

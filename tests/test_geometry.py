@@ -22,16 +22,16 @@ def normal(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-def test_overlap_and_dims_match_the_papers_code(reference):
-    for case in reference["overlap"]:
+def test_overlap_and_dims_match_the_papers_code(oracle):
+    for case in oracle["overlap"]:
         a, b = fwh.Subspace(case["A"], SITE), fwh.Subspace(case["B"], SITE)
         assert (a.rank, b.rank) == (case["rank_A"], case["rank_B"])
         assert fwh.overlap(a, b) == pytest.approx(case["overlap"], abs=1e-9)
         np.testing.assert_allclose(fwh.principal_cosines(a, b), case["principal_cosines"])
-    x = torch.tensor(reference["cev"]["X"], dtype=torch.float64)
+    x = torch.tensor(oracle["cev"]["X"], dtype=torch.float64)
     variances = Moments.over(x, torch.arange(len(x))).spectrum.variances
-    np.testing.assert_allclose(cumulative_variance(variances), reference["cev"]["cev"], atol=1e-9)
-    for share, count in reference["cev"]["dims"].items():
+    np.testing.assert_allclose(cumulative_variance(variances), oracle["cev"]["cev"], atol=1e-9)
+    for share, count in oracle["cev"]["dims"].items():
         assert dims(variances, float(share)) == count
 
 

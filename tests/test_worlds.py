@@ -34,8 +34,8 @@ def every_sequence(world, length):
 
 
 @pytest.mark.parametrize("name", WORLDS)
-def test_filters_match_the_papers_code(reference, name):
-    world, known = WORLDS[name](), reference["worlds"][name]
+def test_filters_match_the_papers_code(oracle, name):
+    world, known = WORLDS[name](), oracle["worlds"][name]
     for sequence in known["sequences"]:
         subtokens = torch.tensor([sequence["subtokens"]])
         assert world.codes.rank(subtokens)[0].tolist() == sequence["ranks"]

@@ -19,7 +19,7 @@ def takes_bos(tokenizer: Tokenizer) -> bool:
     bos = tokenizer.bos_token_id
     if bos is None or opens_turns(tokenizer):
         return False
-    if tokenizer("a")["input_ids"][0] == bos:
+    if tokenizer("")["input_ids"][:1] == [bos]:
         return True
     return bos == tokenizer.eos_token_id and not type(tokenizer).__name__.startswith(_NO_BOS)
 
