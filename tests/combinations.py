@@ -34,7 +34,6 @@ TEMPLATE = (
 
 
 class Case(NamedTuple):
-    label: str
     model: object
     network: reference.Network
     site: str
@@ -43,22 +42,27 @@ class Case(NamedTuple):
     parts: dict
 
 
-def draw(seed):
+def recipe(seed):
+    """The model's class and dtype, the site, the kind of design and, for a table, its options."""
     stream = random.Random(seed)
     kind = stream.choice(
         ["pairs", "pairs", "examples", "examples", "prompts", "responses", "world"]
     )
-    kept = stream.choice(CLASSES), stream.choice([torch.float32, torch.float32, torch.bfloat16])
-    # The first block's input cannot differ at a token that the texts share.
-    site = stream.choice([f"blocks.{n}.{part}" for n in range(LAYERS) for part in PARTS][1:])
-    if kind == "world":
-        options, (design, texts, parts), vocabulary = {}, _world(stream), 13
-    else:
-        options = _options(stream, kind)
-        (design, texts), parts, vocabulary = _table(stream, kind, **options), {}, len(WORDS)
-    return Case(
-        f"{kind} {kept} {site} {options}", *_model(*kept, vocabulary), site, design, texts, parts
-    )
+    return {
+        "class": stream.choice(CLASSES),
+        "dtype": stream.choice([torch.float32, torch.float32, torch.bfloat16]),
+        # The first block's input cannot differ at a token that the texts share.
+        "site": stream.choice([f"blocks.{n}.{part}" for n in range(LAYERS) for part in PARTS][1:]),
+        "kind": kind,
+    } | ({} if kind == "world" else _options(stream, kind))
+
+
+def draw(seed):
+    stream, options = random.Random(-seed), recipe(seed)
+    kind, dtype, site = (options.pop(key) for key in ("class", "dtype", "site"))
+    if options["kind"] == "world":
+        return Case(*_model(kind, dtype, 13), site, *_world(stream))
+    return Case(*_model(kind, dtype, len(WORDS)), site, *_table(stream, **options), {})
 
 
 @cache

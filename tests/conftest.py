@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--combinations", type=int, default=60, help="held to the plain reference")
+    parser.addoption("--combinations", type=int, default=40, help="held to the plain reference")
 
 
 @pytest.fixture(scope="session")

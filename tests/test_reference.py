@@ -12,7 +12,7 @@ from types import CodeType
 import pytest
 import reference
 import torch
-from combinations import draw, ids
+from combinations import draw, ids, recipe
 from torch.testing import assert_close
 
 import fwh_mi as fwh
@@ -107,12 +107,13 @@ class Both:
             }
             return {t: torch.cat([marks[t].double(), *map(t.value.get, held)], 1) for t in members}
 
-        read, common = {text: text.tokens[text.read[0][-1]] for text in members}, []
+        everyone = [text for text in self.case.texts if self.name in text.value]
+        read, common = {text: text.tokens[text.read[0][-1]] for text in everyone}, []
         if design.text and design.starts is None:
             for token in set(read.values()):
-                where = [text for text in members if read[text] == token]
-                mixed = len({str(values[text]) for text in where}) > 1
-                common += [token] if mixed and 0.1 <= len(where) / len(members) < 1 else []
+                where = [text for text in everyone if read[text] == token]
+                mixed = len({str(text.value[self.name].tolist()) for text in where}) > 1
+                common += [token] if mixed and 0.1 <= len(where) / len(everyone) < 1 else []
         # Tokens that give the value away are not adjusted for.
         kept = reference.mean_difference(sets, values, values, nuisance(common))
         whole = reference.mean_difference(sets, values, values, nuisance([]))
@@ -235,8 +236,8 @@ CHECKS = [check for name, check in globals().items() if name.startswith("check_"
 
 def run(seed, checks=None):
     """By default swap, and three other scores that the seed picks."""
+    print(recipe(seed))
     both = Both(seed)
-    print(both.case.label)
     with both.study.unchanged():
         for check in checks or [CHECKS[0], *both.stream.sample(CHECKS[1:], 3)]:
             check(both)
@@ -246,50 +247,63 @@ def test_the_package_agrees_with_the_reference(seed):
     run(seed)
 
 
+# The function, a piece of its source and its faulty form, a check, and cases that it bears on.
 FAULTS = {
     "answers of unequal length": (
         Lines._scored,
         "ends[line] + token",
         "ends[firsts[n]] + token",
         check_readout,
+        {"longest": 3},
     ),
-    "a mean that holds the first token": (Layout.read, "max(1, first)", "first", check_writers),
+    "a mean that holds the first token": (
+        Layout.read,
+        "max(1, first)",
+        "first",
+        check_swap_and_collateral,
+        {"read": "mean", "spans": False, "bos": False},
+    ),
     "an edit that stops short": (
         Lines.__init__,
         "<= edited[text, 1:]",
         "< edited[text, 1:]",
         check_isolation,
+        {"edit": "span"},
     ),
     "a shared answer counted twice": (
         Predictions.output,
         "scores - self.copies(rows)",
         "scores",
         check_swap_and_collateral,
+        {"levels": 3, "longest": 1},
     ),
-    "a step the wrong way": (
+    "a step that forgets the base": (
         causal.steered,
         "values[p.donor] - values[p.base]",
         "values[p.donor]",
         check_mean_difference_and_steering,
+        {"kind": "pairs"},
     ),
     "a lopsided token": (
         Sample._balanced,
-        "if not marks.numel()",
+        "if not self.tokens.numel()",
         "if True",
         check_mean_difference_and_steering,
+        {"ending": "either", "read": "last"},
     ),
     "shares of the wrong change": (
         writers,
         "(moves[p] * whole).sum()",
         "moves[p].square().sum()",
         check_writers,
+        {"site": "blocks.1.hook_resid_post"},
     ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_reference_catches_a_fault_of_one_line(fault, monkeypatch):
-    function, right, wrong, check = FAULTS[fault]
+    function, right, wrong, check, where = FAULTS[fault]
     source = textwrap.dedent(inspect.getsource(function := inspect.unwrap(function)))
     assert source.count(right) == 1
     module = compile(ast.parse(source.replace(right, wrong)), "planted", "exec")
@@ -297,6 +311,7 @@ def test_the_reference_catches_a_fault_of_one_line(fault, monkeypatch):
     monkeypatch.setattr(
         function, "__code__", next(c for c in codes if c.co_name == function.__name__)
     )
+    seeds = [seed for seed in range(2000) if where.items() <= recipe(seed).items()]
     with pytest.raises(AssertionError):
-        for seed in range(60):
+        for seed in seeds[:12]:
             run(seed, [check])

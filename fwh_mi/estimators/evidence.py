@@ -29,8 +29,13 @@ def evidence(parts: Sequence[Sample], seed: int) -> Evidence:
     loud nuisance, such as an answer letter, would drown a quiet factor.
     """
     generator, values = torch.Generator().manual_seed(seed), parts[0].value_directions.float()
-    moved = torch.cat([values[:, :MOST_VALUES].T @ part.group_sums[0] for part in parts]).flatten(1)
-    lengths = moved.norm(dim=1)
+    # A half in which the token read gives the value away would be evidence only of that token.
+    parts = [p for p in parts if not p.tokens.numel() or p.token_effects is not None] or parts
+    turn = values[:, :MOST_VALUES].T
+    sums = torch.cat([turn @ part.group_sums[0] for part in parts]).flatten(1)
+    restored = torch.block_diag(*((turn @ part.lost_to_fitting()).flatten(1) for part in parts))
+    moved = torch.cat([sums, restored], 1)
+    lengths = sums.norm(dim=1)
     typical = max(float(part.within.xx.trace() * part.within.yy.trace()) for part in parts) ** 0.5
     moved = moved[lengths > 1e-4 * typical].double()  # Mirrored pairs leave only rounding.
     # Unit length keeps one outlier from deciding. It would bias the sum of a lopsided set, though.

@@ -18,6 +18,19 @@ from fwh_mi.geometry.moments import Affine
 from fwh_mi.geometry.site import Site
 from fwh_mi.geometry.subspace import Origin, Sinks, Subspace, Units, is_centred
 
+COMMON = 0.1  # The share of rows at which a token's own effect is taken out.
+
+
+def _common_tokens(design: Design, name: str) -> Float[Tensor, "row read token"]:
+    """1 where a row is read at a token that is common, and that goes with several values."""
+    factor, tokens = design.factors[name], design.tokens.gather(1, design.positions)
+    rows = factor.sets.unique()
+    read, values = tokens[rows].flatten(), factor.values[rows].flatten(0, 1)
+    kinds, counts = read.unique(return_counts=True)
+    common = kinds[(counts >= COMMON * len(read)) & (counts < len(read))].tolist()
+    mixed = [token for token in common if len(values[read == token].unique(dim=0)) > 1]
+    return (tokens[..., None] == torch.tensor(mixed)).double()
+
 
 class Readings:
     """With `centre`, each vector's mean is taken out of `x`, in place."""
@@ -135,5 +148,5 @@ class Readings:
                 else:
                     samples[name] = Sample(*parts)
                 if design.text and design.starts is None:
-                    samples[name].tokens = design.tokens.gather(1, design.positions)
+                    samples[name].tokens = _common_tokens(design, name)
         return {name: samples[name] for name in design.factors}

@@ -1,7 +1,6 @@
 """One factor's activations and values: all that an estimator is given."""
 
 import copy
-import operator
 from collections.abc import Iterator
 from functools import cached_property, reduce
 from operator import add
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.linalg import matrix_rank
 
 from fwh_mi.estimators.regression import Regression
 from fwh_mi.geometry.moments import CHUNK, Moments, Spectrum, varying_directions
 
 LEADING = 48  # A resample's components are sought among this many of the whole sample's.
 MOST_GROUPS = 512  # Any more are resampled in bundles, so that their sums take bounded memory.
-COMMON = 0.1  # The share of rows at which a token's own effect is adjusted for.
 
 
 class Deviations(NamedTuple):
@@ -47,8 +46,8 @@ class Sample:
             groups = torch.zeros(len(x), dtype=torch.long)
             groups[sets] = torch.arange(len(sets))[:, None]
         self.x, self.values, self.sets, self.groups, self.name = x, values, sets, groups, name
-        self.tokens: Int[Tensor, "row read"] | None = None
-        """For texts, the token that is read."""
+        self.tokens: Float[Tensor, "row read token"] = torch.zeros(*values.shape[:2], 0).double()
+        """1 where a row is read at one of the tokens whose own effect is to be taken out."""
         self.regression = regression or Regression(x, {name: values}, groups, sets.flatten())
 
     @cached_property
@@ -117,45 +116,42 @@ class Sample:
                 yy[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * y)
         return yx.float(), yy
 
+    @cached_property
+    def token_effects(self) -> tuple[Float[Tensor, "token d"], Float[Tensor, "token value"]] | None:
+        """How activations and values move with `tokens`; None if those give the value away."""
+        width = self.values.shape[-1]
+        both = reduce(add, (Moments.of(x, y) for x, y, _ in self._with_tokens()))
+        inverse = torch.linalg.pinv(both.yy[width:, width:], atol=1e-9, hermitian=True)
+        to_x, to_y = inverse @ both.xy[:, width:].T, inverse @ both.yy[width:, :width]
+        whole, faint = both.yy[:width, :width], 1e-6 * float(both.yy[:width, :width].trace())
+        left = whole - both.yy[:width, width:] @ to_y
+        return (
+            (to_x, to_y)
+            if matrix_rank(left, atol=faint) == matrix_rank(whole, atol=faint)
+            else None
+        )
+
+    def lost_to_fitting(self) -> Float[Tensor, "group value c"]:
+        """Features that make up for what fitting took from the groups' sums, if anything."""
+        return self.group_sums[0][..., :0]
+
     def _balanced(self) -> Iterator[Deviations]:
-        """`deviations`, less what they owe to a common token that is read under several values.
+        """`deviations`, less what they owe to `tokens`.
 
         A token such as Yes moves an activation far more than a label does, so even one row too
         many on one side would tilt the slope. For pairs, this weights the two orders equally.
         """
-        marks = self._common_tokens()
-        if not marks.numel():
+        if not self.tokens.numel() or self.token_effects is None:
             yield from self.deviations()
             return
-        marked = copy.copy(self)
-        marked.values = torch.cat([self.values.double(), marks], -1)
-        both, width = (
-            reduce(add, (Moments.of(*d[:2]) for d in marked.deviations())),
-            self.values.shape[-1],
-        )
-        inverse = torch.linalg.pinv(both.yy[width:, width:], atol=1e-9, hermitian=True)
-        to_x, to_y = inverse @ both.xy[:, width:].T, inverse @ both.yy[width:, :width]
-        whole = both.yy[:width, :width]
-        left = whole - both.yy[:width, width:] @ to_y
-        ranks = (
-            torch.linalg.matrix_rank(m, atol=1e-6 * float(whole.trace())) for m in (whole, left)
-        )
-        if operator.ne(*ranks):  # The tokens give the value away; the audit calls that confounded.
-            yield from self.deviations()
-            return
-        for x, y, rows in marked.deviations():
+        (to_x, to_y), width = self.token_effects, self.values.shape[-1]
+        for x, y, rows in self._with_tokens():
             yield Deviations(x - y[:, width:] @ to_x, y[:, :width] - y[:, width:] @ to_y, rows)
 
-    def _common_tokens(self) -> Float[Tensor, "row read token"]:
-        """1 where each such token is read."""
-        if self.tokens is None:
-            return torch.zeros(*self.values.shape[:2], 0).double()
-        rows = self.sets.unique()
-        tokens, values = self.tokens[rows].flatten(), self.values[rows].flatten(0, 1)
-        kinds, counts = tokens.unique(return_counts=True)
-        common = kinds[(counts >= COMMON * len(tokens)) & (counts < len(tokens))]
-        mixed = [t for t in common.tolist() if len(values[tokens == t].unique(dim=0)) > 1]
-        return (self.tokens[..., None] == torch.tensor(mixed)).double()
+    def _with_tokens(self) -> Iterator[Deviations]:
+        widened = copy.copy(self)
+        widened.values = torch.cat([self.values.double(), self.tokens], -1)
+        return widened.deviations()
 
     def deviations(self) -> Iterator[Deviations]:
         """Less the mean over each set at each position, in chunks."""
@@ -207,6 +203,18 @@ class Observational(Sample):
     @property
     def paired(self) -> bool:
         return False
+
+    def lost_to_fitting(self) -> Float[Tensor, "group value c"]:
+        """Centring makes any two rows a little opposed, and so are two classes' values. The groups'
+        sums would then agree by chance. These features cancel that in their inner products."""
+        rows, (yx, yy) = self.sets.unique(), self.group_sums
+        left, sizes, _ = torch.linalg.svd(self.covariates[rows], full_matrices=False)
+        basis = left[:, sizes > 1e-6 * sizes[0]]
+        y = torch.cat([chunk.y for chunk in self._balanced()])
+        sums = yy.new_zeros(len(yy), y.shape[1], basis.shape[1])
+        for n in range(y.shape[1]):
+            sums[:, n].index_add_(0, self.bundles[rows], y[:, n, None] * basis)
+        return (sums * yx.norm() / y.norm()).float()
 
     def deviations(self) -> Iterator[Deviations]:
         rows = self.sets.unique()
