@@ -197,7 +197,6 @@ class Tuned(TypedDict):
     curve: list[Dose]
     best: Recommended | None
     samples: list[Generation]
-    rejected: dict[str, str]  # The audit's verdict at each layer that it ruled out.
 
 
 class Traced(TypedDict):

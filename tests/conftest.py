@@ -98,7 +98,7 @@ def chat_folder(plain, small_folder, tmp_path_factory):
 
     folder, tokenizer = tmp_path_factory.mktemp("chat"), AutoTokenizer.from_pretrained(small_folder)
     tokenizer.chat_template = (
-        "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+        "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}\n{% endfor %}"
         "{% if add_generation_prompt %}[assistant]\n{% endif %}"
     )
     plain.save_pretrained(folder)

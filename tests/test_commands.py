@@ -104,6 +104,18 @@ def test_a_finished_run_is_never_overwritten_unasked(finished, capsys):
     assert contents(finished) == before
 
 
+def test_a_lost_report_is_written_again_and_edited_settings_are_refused(finished, tmp_path, capsys):
+    out = shutil.copytree(finished, tmp_path / "copy")
+    (out / "report.html").unlink()
+    assert run_toy(SMALL, out) == 0
+    assert (out / "report.html").exists()
+    config = json.loads((out / "config.json").read_text())
+    config["analysis"]["rank"] = 1
+    (out / "config.json").write_text(json.dumps(config))
+    assert run_toy(f"{SMALL} --rank 1", out) == 2
+    assert "config.json was changed after these results" in capsys.readouterr().err
+
+
 def test_a_run_is_analysed_again_without_training(finished, tmp_path, monkeypatch):
     monkeypatch.setattr("fwh_mi.toys.training.Trainer", None)
     assert run_toy(f"--run {finished} --site blocks.0.hook_resid_post --rank 3", tmp_path) == 0

@@ -92,6 +92,17 @@ def test_gpt2s_four_axes_are_found_with_the_labels_withheld(gpt2_study):
     assert {sum(" not " in text for text in end) for end in (low, high)} == {0, 3}
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("share", [0.2, 0.25, 0.33])
+def test_a_factor_that_is_on_in_a_minority_of_rows_is_found(share, seed):
+    generator = torch.Generator().manual_seed(seed)
+    frame = torch.linalg.qr(torch.randn(32, 32, generator=generator)).Q
+    x = torch.randn(400, 32, generator=generator) * torch.logspace(0, -1, 32) @ frame
+    x += 6 * (torch.rand(400, 1, generator=generator) < share) * frame[5]
+    (block,) = independent_blocks(x, torch.arange(400)[None] % 2 == 0, False, seed)
+    assert (frame[5].double() @ block.directions).square().sum() > 0.98
+
+
 def test_the_command_takes_texts_with_no_labels(small_folder, tmp_path, capsys):
     lines = [f"<b>{n}</b> {word}" for n in range(150) for word in ("up", "down")]
     (tmp_path / "texts.txt").write_text("\r\n".join(lines))

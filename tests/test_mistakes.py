@@ -43,6 +43,9 @@ def test_the_last_token_is_never_taken_for_bos_or_padding(hooked):
     tokens = hooked.to_tokens(["The dog", "The big old dog"])
     with pytest.raises(fwh.InputError, match="padding"):
         activations(hooked, tokens, SITE, positions=-1)
+    wider = torch.nn.functional.pad(tokens, (0, 1), value=hooked.tokenizer.pad_token_id)
+    with pytest.raises(fwh.InputError, match="end in padding"):  # Every row does, the longest too.
+        activations(hooked, wider, SITE, positions=-1)
     donor = activations(hooked, tokens[1:], SITE, positions=-1)[SITE]
     with pytest.raises(fwh.InputError, match="say where it goes"):
         activations(hooked, tokens[1:], SITE, hooks=[patch(LINE, donor)])
@@ -50,7 +53,8 @@ def test_the_last_token_is_never_taken_for_bos_or_padding(hooked):
 
 def test_the_audit_passes_nothing_that_chance_would(toy_study):
     audit = toy_study.audit({"mess3_0": torch.eye(36)[:, 1:]})
-    assert all("random subspace" in verdict for verdict in audit["verdict"])
+    assert "also carries" in audit["verdict"]["mess3_0", "given"]
+    assert "random subspace" in audit["verdict"]["mess3_0", "random"]
     assert not audit.passed
 
 
@@ -70,6 +74,36 @@ def test_a_list_of_subspaces_is_refused_with_the_form_to_use(toy_study):
 def test_all_the_subspaces_in_place_of_one(hook):
     with pytest.raises(fwh.InputError, match="expected a Subspace.*not a dict"):
         unwrap(hook)({"tense": LINE})  # Unwrapped, since only the tests check annotations.
+
+
+def test_a_worlds_predictions_must_be_probabilities(toy):
+    design = toy.world.vary_one(16, length=4)
+    with pytest.raises(
+        fwh.InputError, match="needs both its `target` and the design's `marginals`"
+    ):
+        replace(design, marginals=None)
+    logged = replace(design, marginals=lambda logits: design.marginals(logits).log())
+    with pytest.raises(fwh.InputError, match="must give each factor's probabilities"):
+        fwh.Study(toy.model, logged).swap()
+
+
+def test_gradient_tools_work_in_inference_mode(plain):
+    def results():
+        design = fwh.read_pairs(pd.DataFrame(ROWS, columns=HEADER), plain)
+        study = fwh.Study(plain, design, 1, pairs=4)
+        found = study.readout() | {
+            "l": study.lever()["pairs"],
+            "p": study.encode("patching")["pairs"],
+        }
+        tables = (
+            study.writers(found["l"]).frame["share"],
+            fwh.trace(plain, design, confirm=1)["estimate"],
+        )
+        return [s.basis for s in found.values()] + [torch.tensor(t.to_numpy()) for t in tables]
+
+    with torch.inference_mode():
+        inside = results()
+    assert_close(inside, results(), equal_nan=True)
 
 
 def test_shapes_are_checked_in_these_tests():

@@ -182,6 +182,27 @@ def test_a_nan_is_named_with_its_place(weight, where):
     assert where in str(error.value)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["mlp_out", "resid_post"])
+def test_gradient_checkpointing_changes_no_gradient(kind, reentrant):
+    model, step, gradients = family("llama").train(), torch.ones(32).requires_grad_(), []
+    for _ in range(2):
+        with applied(model, edit(f"blocks.1.hook_{kind}", lambda x: x * step, positions=2)):
+            loss = model(TOKENS, use_cache=False).logits[:, -1, 5].sum()
+        step.grad = None
+        loss.backward()
+        gradients.append(step.grad)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(*gradients)
+
+
+def test_hidden_states_show_an_edit_at_every_call():
+    model = family("llama")
+    for _ in range(2):
+        with applied(model, edit(SITE, torch.zeros_like, positions=3)):
+            assert not model(TOKENS, output_hidden_states=True).hidden_states[1][:, 3].any()
+
+
 def test_a_model_with_several_streams_is_refused():
     options = {"layer_types": ["full_attention"] * 3, "activation_sparsity_pattern": [0.0] * 3}
     options |= {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 64, "laurel_rank": 4}

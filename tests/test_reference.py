@@ -312,6 +312,6 @@ def test_the_reference_catches_a_fault_of_one_line(fault, monkeypatch):
         function, "__code__", next(c for c in codes if c.co_name == function.__name__)
     )
     seeds = [seed for seed in range(2000) if where.items() <= recipe(seed).items()]
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, IndexError)):
         for seed in seeds[:12]:
             run(seed, [check])

@@ -6,8 +6,11 @@ from functools import partial
 import gguf
 import pandas as pd
 import pytest
+import safetensors
 import torch
+from families import family
 from safetensors.torch import load_file
+from test_docs import ROOT, blocks
 from test_examples import NAMES, log_prob, moods
 from torch.testing import assert_close
 
@@ -86,6 +89,27 @@ def test_a_real_factor_gets_a_setting_within_budget_and_the_wrong_answers_get_no
         fwh.export(
             fwh.tune(gpt2, backwards, layers=[11], strengths=[0.5], neutral=NEUTRAL).hook, "x.gguf"
         )
+
+
+def test_samples_of_pairs_that_differ_in_the_system_prompt_reply_to_the_user(chat):
+    def turns(mood, name):
+        contents = {"system": f"You are {mood}.", "user": f"The {name}?", "assistant": "It is"}
+        return [{"role": role, "content": content} for role, content in contents.items()]
+
+    frame = pd.DataFrame({"a": turns("sad", name), "b": turns("glad", name)} for name in NAMES)
+    found = fwh.tune(chat, fwh.read_pairs(frame, chat), layers=[1], strengths=[0.1], budget=9)
+    assert [p.endswith("?\n[assistant]\n") for p in found.samples["prompt"]] == [True] * 3
+
+
+def test_the_manuals_recipe_steers_a_half_precision_model(tmp_path, monkeypatch):
+    model, tokens = family("llama").bfloat16(), torch.tensor([[3, 4, 5]])
+    fwh.export(LINE, tmp_path / "gloomy.safetensors", by=0.1)
+    with applied(model, steer(LINE, 0.1, positions=range(3))):
+        wanted = model(tokens).logits
+    (recipe,) = (block for block in blocks(ROOT / "docs/steering.md", "py") if "load_file" in block)
+    monkeypatch.chdir(tmp_path)
+    exec(recipe, {"safetensors": safetensors, "model": model})
+    assert_close(model(tokens).logits, wanted, atol=0.05, rtol=0)
 
 
 def test_noise_is_not_tuned(plain):

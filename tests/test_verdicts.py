@@ -14,9 +14,20 @@ from fwh_mi.scores.verdicts import Controls, Figures, verdict
 
 BOTH_WAYS = torch.stack([torch.arange(300) % 2 * 2.0 - 1, torch.ones(300)], 1)
 FINE = Controls(
-    difference=1, whole=1, encode=1, random=0, shuffled=0.1, floor=0, step=1, kind="answers"
+    difference=1,
+    whole=1,
+    encode=1,
+    random=0,
+    shuffled=0.1,
+    floor=0,
+    step=1,
+    random_step=0,
+    kind="answers",
+    agreement=1,
 )
-GOOD = Figures(r2=0.9, swap=0.9, effect=0.9, effect_low=0.5, collateral=0.01, confound=None)
+GOOD = Figures(
+    r2=0.9, swap=0.9, effect=0.9, effect_low=0.5, collateral=0.01, confound=None, carried={"b": 0}
+)
 
 
 def sentences(seed, count):
@@ -62,7 +73,11 @@ def test_a_behaviour_under_a_balanced_letter_is_found_and_the_letter_is_not_cert
         pairs.append(("liking", a, b))
     study = study_of(gpt2, pairs)
     x, y = study.activations("liking")
-    labelled = x[y[:, 0] == 1].mean(0) - x[y[:, 0] == 0].mean(0)
+    letters = study.design.tokens.gather(1, study.design.positions)[~study.design.held_out, 0]
+    means = [
+        [x[(y[:, 0] == side) & (letters == k)].mean(0) for k in letters.unique()] for side in (0, 1)
+    ]
+    labelled = sum(means[1]) - sum(means[0])
     found, letter = study.encode()["liking"], study.encode("sign_free")["liking"]
     assert torch.cosine_similarity(found.basis[:, 0], labelled, 0) > 0.9999
     assert fwh.overlap(found, letter) < 0.5
@@ -115,7 +130,7 @@ def test_pairs_that_face_both_ways_keep_their_labels_and_are_sign_free_only_on_r
 def test_collateral_is_judged_by_its_own_size_and_not_by_the_encode_subspaces():
     row = given(planted(AXES[0] + AXES[1], AXES[1]).audit()).loc["u"]
     assert row["collateral"] > 0.5
-    assert row["verdict"].startswith("fail: steers the factor, but moves others too")
+    assert row["verdict"].startswith("fail: steers the factor, but")
 
 
 def test_a_factor_that_the_model_does_not_act_on_is_unscored_and_not_failed():
@@ -143,7 +158,15 @@ def test_a_factor_that_the_model_does_not_act_on_is_unscored_and_not_failed():
         ({}, {"kind": "responses", "shuffled": 1}, "fail"),
         ({}, {"kind": "responses", "step": 2}, "fail"),
         ({"collateral": 0.3}, {"floor": 0.3}, "pass"),
-        ({"collateral": float("nan")}, {}, "pass: steers the factor (swap 0.90"),
+        ({"collateral": float("nan")}, {}, "pass: steers the factor cleanly"),
+        ({"collateral": 0.3}, {}, "fail: steers the factor, but moves others too"),
+        ({"carried": {}}, {}, "pass: steers the factor (swap 0.90"),
+        ({"carried": {"b": float("nan")}}, {}, "pass: steers the factor (swap 0.90"),
+        ({"carried": {"b": 0.2}}, {}, "fail: steers the factor, but also carries b"),
+        ({"carried": {"b": 0.2}}, {"kind": "responses"}, "fail"),
+        ({}, {"kind": "responses", "random_step": 0.9}, "unclear"),
+        ({"r2": -0.4}, {}, "fail: the factor cannot be read"),
+        ({}, {"agreement": -1}, "fail: the model prefers the other answer"),
     ],
 )
 def test_the_words_follow_the_numbers(figures, controls, start):

@@ -6,14 +6,12 @@ lazy from matplotlib.figure import Figure
 lazy from matplotlib.ticker import LogLocator
 
 from fwh_mi.results import Tuned
+from fwh_mi.scores.verdicts import REJECTED
 lazy from fwh_mi.scores import plots
 
 
 def advice(tuned: Tuned) -> str:
     best, towards = tuned["best"], tuned["towards"]
-    if best is None and tuned["rejected"]:
-        layer, verdict = next(iter(tuned["rejected"].items()))
-        return f"No setting is recommended: at the best layer, {layer}, the audit says {verdict}."
     if best is None:
         return f"No setting is recommended: every one tried has KL above {tuned['budget']:g}."
     (low, high), setting = best["effect_interval"], f"layer {best['layer']}, by {best['by']:g}"
@@ -21,6 +19,10 @@ def advice(tuned: Tuned) -> str:
         f"shifts the held-out log-odds towards {towards} by {best['effect']:+.2f} "
         f"[{low:+.2f}, {high:+.2f}], where random vectors reach ±{best['random']:.2f}"
     )
+    if best["verdict"].startswith(REJECTED):
+        return (
+            f"No setting is recommended: at layer {best['layer']} the audit says {best['verdict']}."
+        )
     if not best["works"]:
         return f"No setting is recommended: the best ({setting}) {shift}."
     damage = f"On neutral text KL is {best['kl']:.3f} and loss rises {best['loss']:z.3f} a token."

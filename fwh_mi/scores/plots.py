@@ -3,11 +3,11 @@
 import io
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.ft2font import FT2Font
@@ -57,7 +57,7 @@ def key_to(figure: Figure) -> str:
 
 
 class _Legible(Figure):
-    def draw(self, renderer: RendererBase) -> None:
+    def draw(self, renderer: Any) -> None:
         for text in self.findobj(Text) if _fallbacks else ():
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *_fallbacks])))
         super().draw(renderer)

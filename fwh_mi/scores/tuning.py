@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import groupby, takewhile
 
 import torch
@@ -22,6 +23,7 @@ from fwh_mi.hooks import steer
 from fwh_mi.hooks.attaching import attached
 from fwh_mi.results import Dose, Generation, Recommended, Tuned
 from fwh_mi.scores.dosing import Behaviour, Damage, Harm, Question, questions
+from fwh_mi.scores.verdicts import REJECTED
 
 BUDGET = 0.1  # KL on neutral text, in nats per token.
 AIMS = (0.25, 0.9, 3)  # Multiples of the budget, at which strengths are sought.
@@ -80,21 +82,17 @@ def tuned(
                 effect = float(behaviour(found.site, vector(layer, strength)).mean())
                 curve.append(Dose(layer=layer, strength=strength, effect=effect, kl=kl, loss=loss))
         towards = (design.factors[name].sides or "ab")[side]
-        result = Tuned(
-            towards=towards, budget=budget, curve=curve, best=None, samples=[], rejected={}
-        )
+        result = Tuned(towards=towards, budget=budget, curve=curve, best=None, samples=[])
     allowed = sorted((d for d in curve if d["kl"] <= budget), key=lambda d: -d["effect"])
-    for best in allowed:
-        if str(layer := best["layer"]) in result["rejected"]:
-            continue
-        confound = directions[layer].origin.confound
-        verdict = f"confounded: it is mostly {confound}" if confound else audit(layer)
-        if not verdict.startswith(("confounded", "fail")):
-            break
-        result["rejected"][str(layer)] = verdict
-    else:
+    if not allowed:
         return result
 
+    @cache
+    def verdict(layer: int) -> str:
+        confound = directions[layer].origin.confound
+        return f"confounded: it is mostly {confound}" if confound else audit(layer)
+
+    best = next((d for d in allowed if not verdict(d["layer"]).startswith(REJECTED)), allowed[0])
     with measuring(runner.backend):
         layer, strength = best["layer"], best["strength"]
         site, step = directions[layer].site, vector(layer, strength)
@@ -115,8 +113,8 @@ def tuned(
             by=sign * strength,
             effect_interval=(low, high),
             random=chance,
-            verdict=verdict,
-            works=low > 0 and effect > chance,
+            verdict=verdict(layer),
+            works=low > 0 and effect > chance and not verdict(layer).startswith(REJECTED),
         )
         result["samples"] = list(
             _samples(

@@ -14,6 +14,7 @@ STEERS, PARTLY_STEERS, READS = 0.5, 0.1, 0.5  # Two swaps and an R², which only
 # What is scored: answers, the whole next token, two responses' log-odds, or nothing.
 type Behaviour = Literal["answers", "next token", "responses", "none"]
 type Outcome = Literal["pass", "fail", "confounded", "unscored", "unclear", "no evidence"]
+REJECTED = ("no evidence", "confounded", "fail")  # Nothing is recommended with one of these.
 
 
 class Verdict(NamedTuple):
