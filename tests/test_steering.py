@@ -154,15 +154,24 @@ def test_what_another_program_could_not_repeat_is_refused(tmp_path, given, name,
     assert not list(tmp_path.iterdir())
 
 
-def test_every_layer_of_the_command_recommends_and_exports(chat_folder, tmp_path):
+def test_every_layer_of_the_command_recommends_and_exports(chat_folder, tmp_path, monkeypatch):
+    # A random model has no behaviour to speak of, so its scores are made to pass.
+    tuned = tuning.tuned
+
+    def passing(*args, **kwargs):
+        found = tuned(*args, **kwargs)
+        found["best"] |= {"works": True, "verdict": "pass"}
+        return found
+
+    monkeypatch.setattr(tuning, "tuned", passing)
     moods().to_csv(tmp_path / "mood.csv", index=False)
     (tmp_path / "plain.txt").write_text("\n\n".join(NEUTRAL))
     flags = f"--model {chat_folder} --pairs {tmp_path}/mood.csv --neutral {tmp_path}/plain.txt"
     assert gpt2_axes.main([*flags.split(), "--layer", "all", "--gguf", "--out", str(tmp_path)]) == 0
-    tuned = json.loads((tmp_path / "results.json").read_text())["tuning"]["mood"]
-    assert {dose["layer"] for dose in tuned["curve"]} == {1, 2}
+    stored = json.loads((tmp_path / "results.json").read_text())["tuning"]["mood"]
+    assert {dose["layer"] for dose in stored["curve"]} == {1, 2}
     saved = sorted(path.name for path in tmp_path.glob("steering/*"))
-    assert saved == ["mood.gguf", "mood.safetensors"] * tuned["best"]["works"]
+    assert saved == ["mood.gguf", "mood.safetensors"]
     assert "Text under steering of mood" in (tmp_path / "report.html").read_text()
 
 

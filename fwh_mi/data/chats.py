@@ -1,5 +1,6 @@
 """A chat as the model's own template renders it, and where each part lies in that."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from fwh_mi.errors import InputError, require
 
 # Some templates write today's date, which would change the tokens from one day to the next.
 DATE = datetime(2026, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARK = "\ue000"  # A private-use character, which stands in for a piece that is to be found.
 
 
@@ -52,10 +54,7 @@ class Template(NamedTuple):
     def notes(self) -> list[str]:
         """What a reader would need in order to render the same tokens."""
         notes = []
-        if (
-            "strftime_now" in str(self.tokenizer.chat_template)
-            and "strftime_now" not in self.options
-        ):
+        if _TODAY.search(str(self.tokenizer.chat_template)):
             notes.append(f"The chat template was given the date {DATE:%Y-%m-%d}.")
         if self.options:
             notes.append(f"The chat template was given {dict(self.options)}.")
@@ -68,10 +67,16 @@ class Template(NamedTuple):
             "the prompt and its response in one text",
         )
         messages = [{"role": role, "content": content} for role, content in turns]
-        options = {"strftime_now": DATE.strftime, **self.options}
         try:
+            dated = _TODAY.sub(
+                lambda call: repr(DATE.strftime(call[2])), self.tokenizer.get_chat_template()
+            )
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generating, **options
+                messages,
+                chat_template=dated,
+                tokenize=False,
+                add_generation_prompt=generating,
+                **self.options,
             )
         except Exception as error:  # A template may raise anything at roles that it does not allow.
             message = f"the model's chat template refuses these messages ({error})"

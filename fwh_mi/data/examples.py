@@ -94,7 +94,7 @@ def _factor(
     else:
         note = (
             f"{kind}. Observational: no group holds rows that differ in it alone, so it is "
-            "estimated from class means, adjusted for the other factors and for nothing else."
+            "estimated from class means, adjusted only for the other factors and the token read."
         )
     near = {row: found for s in sets for row, found in _counterparts(s, codes, layout.ids).items()}
     drawn = _pairs(sets or list(_gathered(held_out.tolist()).values()), codes, near)

@@ -51,7 +51,7 @@ class Utterance(NamedTuple):
 
     def runs_into(self, answer: str) -> bool:
         """Whether the answer lacks the space that would usually follow this text."""
-        return bool(regex.search(r"[\w.,;:!?)]$", self.text) and regex.match(r"\w", answer))
+        return bool(regex.search(r"[\w.,;:!?)]\Z", self.text) and regex.match(r"\w", answer))
 
     def default_read(self) -> Read:
         return "span" if self.span else "mean" if self.prompt and self.text else "last"
