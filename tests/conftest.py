@@ -27,6 +27,16 @@ def pytest_addoption(parser):
     parser.addoption("--combinations", type=int, default=40, help="held to the plain reference")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that the two workers end together."""
+    slowest = ("test_docs.py", "test_sweeps.py", "test_commands.py", "test_circuits.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
+def pytest_runtest_setup():
+    shapes.calls.clear()
+
+
 @pytest.fixture(scope="session")
 def oracle():
     return json.loads((Path(__file__).parent / "data" / "oracle.json").read_text())

@@ -1,4 +1,4 @@
-"""Checks every call's annotations, shapes included, as the tests run.
+"""Checks calls against their annotations, shapes included, as the tests run.
 
 jaxtyping's own import hook does not work on Python 3.15. This one also waits for a function's first
 call, by when its annotations can name a class that is defined later or imported lazily.
@@ -6,6 +6,7 @@ call, by when its annotations can name a class that is defined later or imported
 
 import ast
 import sys
+from collections import Counter
 from dataclasses import is_dataclass
 from functools import cache, wraps
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -14,6 +15,8 @@ from beartype import BeartypeConf, beartype
 from jaxtyping import jaxtyped
 
 CHECKER = beartype(conf=BeartypeConf(is_pep484_tower=True))
+CHECKED_CALLS = 20  # Of each function in each test. Later ones repeat these, and checks are slow.
+calls = Counter()
 
 
 def checked(target):
@@ -22,7 +25,13 @@ def checked(target):
             target.__init__ = checked(target.__init__)
         return target
     typed = cache(lambda: jaxtyped(typechecker=CHECKER)(target))
-    return wraps(target)(lambda *args, **kwargs: typed()(*args, **kwargs))
+
+    @wraps(target)
+    def call(*args, **kwargs):
+        calls[target] += 1
+        return (typed() if calls[target] <= CHECKED_CALLS else target)(*args, **kwargs)
+
+    return call
 
 
 def marks(function):

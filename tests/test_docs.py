@@ -1,4 +1,5 @@
 import ast
+import inspect
 import json
 import re
 import shlex
@@ -125,7 +126,6 @@ def test_links_lead_somewhere_and_every_public_name_is_documented():
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), (page, target)
     manual = (ROOT / "docs" / "api.md").read_text("utf-8") + PAGES[1].read_text("utf-8")
-    methods = [
-        name for name, value in vars(fwh.Study).items() if callable(value) and name[0] != "_"
-    ]
+    methods = [name for name, _ in inspect.getmembers(fwh.Study, callable) if name[0] != "_"]
+    assert {"encode", "readout", "swap"} <= set(methods)
     assert not [name for name in (*fwh.__all__, *fwh.hooks.__all__, *methods) if name not in manual]

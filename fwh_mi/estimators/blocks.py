@@ -29,7 +29,7 @@ FAINT = 0.25  # Of the variance of a block's leading direction.
 # A factor takes a few values, or fills a bounded shape, so its tails are light. A Gaussian has 3;
 # what marks a few rare inputs, such as one token, has far more.
 MOST_KURTOSIS = 2.6
-SPLIT_ROWS, SPLIT_STARTS, SPLIT_STEPS = 2048, 64, 10
+SPLIT_ROWS, SPLIT_STARTS, SPLIT_STEPS = 1024, 32, 8
 LOPSIDED = (0.12, 0.4)  # The smaller cluster's share of the rows.
 TWO_CLUSTERS = 0.8  # Of the variance, between them. Splitting a Gaussian gives 0.64.
 STABLE = 0.9
@@ -181,14 +181,18 @@ def _lopsided(white: Float[Tensor, "n k"]) -> Float[Tensor, "k found"]:
     white = white - white.mean(0)
     rows, found = len(white), white.new_zeros(white.shape[1], 0)
     below = torch.arange(1, rows)[:, None]
-    turn = normalize(torch.cat([torch.eye(white.shape[1]), white[:: 1 + rows // SPLIT_STARTS]])).T
+    noise = torch.randn(SPLIT_STARTS, white.shape[1], generator=torch.Generator().manual_seed(0))
+    starts = [torch.eye(white.shape[1]), white[:: 1 + rows // SPLIT_STARTS], noise]
+    turn = normalize(torch.cat(starts)).T
     for _ in range(SPLIT_STEPS):
         sources = white @ turn
         ordered = sources.sort(0).values
         separation, cut = (ordered.cumsum(0)[:-1] ** 2 / (below * (rows - below))).max(0)
         turn = normalize(white.T @ (sources <= ordered.gather(0, cut[None])).float(), dim=0)
     share, lopsided = torch.minimum(cut + 1, rows - cut - 1) / rows, []
-    for n in separation.argsort(descending=True)[: int((separation > TWO_CLUSTERS).sum())]:
+    # Even splits come first, since "both of two even factors" is an uneven one.
+    order = (separation + (share > LOPSIDED[1])).argsort(descending=True)
+    for n in order[separation[order] > TWO_CLUSTERS]:
         new = turn[:, n] - found @ (found.T @ turn[:, n])
         if new.norm() > 0.7:  # Otherwise it is a poorer version of a split that was found.
             found = torch.cat([found, normalize(new, dim=0)[:, None]], 1)
