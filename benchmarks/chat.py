@@ -58,7 +58,7 @@ def steering() -> Rows:
     yield ["none", "", "", "", "", mood()]
     for side in (0, 1):
         for name, directions in methods.items():
-            found = tuned(studies[0].runner, directions, PASSAGES, side)
+            found = tuned(studies[0].runner, directions, PASSAGES, lambda _: "not audited", side)
             best, (low, high) = found["best"], found["best"]["effect_interval"]
             figures = f"{best['kl']:.3f}", f"{best['effect']:.1f} [{low:.1f}, {high:.1f}]"
             texts = mood(steer(directions[best["layer"]], best["by"]))

@@ -47,7 +47,7 @@ class Circuits(Fitting):
                     )
                     found = self._responding(name, levers.responses(batch, self.readings))
                 vectors = per_value(sample, sample.rank, found.reads())
-                self._readouts[name] = self.readings.subspace(name, vectors, "readout")
+                self._readouts[name] = self._checked_subspace(name, vectors, "readout")
         return {name: self._readouts[name] for name in names}
 
     @current
@@ -91,7 +91,7 @@ class Circuits(Fitting):
                 batch = levers.fitting_batch(self.runner, readings, name, LEVER_PAIRS, self.seed)
                 basis = self._responding(name, levers.responses(batch, readings)).lever(size)
                 basis = levers.refined(batch, readings, basis, self.seed) if refine else basis
-            found[name] = readings.subspace(name, basis, "lever")
+            found[name] = self._checked_subspace(name, basis, "lever")
             write = self.encode(factors=name)[name]
             rows[name] = levers.judged(self.bench, readings, found[name], write)
         return Levers(found, pd.DataFrame(list(rows.values()), list(rows)))
@@ -149,7 +149,7 @@ class Circuits(Fitting):
             counts = (len(s) if s and s[-1] >= SPANNED else None for s in (spanned, chance))
             needed[name] = (*counts, max(spanned, default=0))
             if chosen:
-                spans[name] = self.readings.subspace(name, entries[chosen].T, "dictionary")
+                spans[name] = self._checked_subspace(name, entries[chosen].T, "dictionary")
         counted = pd.DataFrame(
             list(needed.values()), list(needed), ["entries", "for a random one", "spanned"]
         )

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import Concatenate, Self
 
@@ -256,9 +255,7 @@ class Fitting:
         if hasattr(given, "predict"):
             given = probe_weights(given, self.readings.x[:, -1])
         subspace = given if isinstance(given, Subspace) else Subspace(given, self.site)
-        found = self.readings.calibrated(name, subspace)
-        found.origin = replace(found.origin, confound=self.confounds.find(name, found.basis))
-        return found
+        return self.confounds.marked(self.readings.calibrated(name, subspace))
 
     def _fit(
         self,
@@ -281,9 +278,7 @@ class Fitting:
         return self._checked_subspace(name, vectors.basis, getattr(estimator, "__name__", "given"))
 
     def _checked_subspace(self, name: str, vectors: Tensor, estimator: str) -> Subspace:
-        found = self.readings.subspace(name, vectors, estimator)
-        found.origin = replace(found.origin, confound=self.confounds.find(name, found.basis))
-        return found
+        return self.confounds.marked(self.readings.subspace(name, vectors, estimator))
 
     def _default(self, name: str) -> str:
         labelled = self.design.text or self.design.factors[name].sides

@@ -90,6 +90,16 @@ def test_near_duplicates_stay_on_one_side_and_meaningless_labels_keep_the_tests_
     assert sum(each <= 0.01 for each in found) <= 1
 
 
+def test_a_few_sentences_are_few_however_often_they_are_copied(tokenizer):
+    rows = [
+        (f"{opening}: {text}", n % 2)
+        for n, text in enumerate(PASSAGES[:7])
+        for opening in NAMES[:10]
+    ]
+    with pytest.raises(fwh.InputError, match="there are 7 groups .*near-duplicates"):
+        fwh.read_examples(pd.DataFrame(rows, columns=["text", "y"]), tokenizer, "y")
+
+
 def test_a_template_or_a_crossed_table_is_not_chained_into_one_group(tokenizer):
     assert len(fwh.read_pairs(number(), tokenizer).groups.unique()) == 18
     rows = [
@@ -130,7 +140,8 @@ def test_what_the_audit_calls_confounded_is_neither_tuned_nor_exported(plain, tm
     assert "No setting is recommended" in tuning.title
     assert "confounded" in tuning.title
     study.encode()["pairs"].save(tmp_path / "stored")
-    for steering in (study.decode()["pairs"], steer(fwh.Subspace.load(tmp_path / "stored"), 2)):
+    stored = steer(fwh.Subspace.load(tmp_path / "stored"), 2)
+    for steering in (study.decode()["pairs"], study.audit().repaired["pairs"], stored):
         with pytest.raises(fwh.InputError, match="confounded: it is mostly whether the token"):
             fwh.export(steering, tmp_path / "v.safetensors")
 

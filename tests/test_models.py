@@ -86,6 +86,20 @@ def test_an_adapters_folder_loads_with_the_adapter_merged(small_folder, tmp_path
     assert gpt2_axes.main(list(map(str, flags))) == 0
 
 
+def test_an_adapter_brings_the_size_of_its_embedding(small_folder, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(small_folder)
+    base.resize_token_embeddings(50_260, mean_resizing=False)
+    model = peft.get_peft_model(base, lora(fan_in_fan_out=True)).eval()
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert_close(fwh.load_model(tmp_path, "cpu")(TOKENS), model(TOKENS).logits, atol=1e-3, rtol=0)
+
+
+def test_padding_is_told_by_any_token_that_could_pad():
+    model, tokens = family("llama", eos_token_id=[8, 9]), torch.tensor([[5, 6, 7, 3], [5, 9, 9, 9]])
+    with pytest.raises(fwh.InputError, match="end in padding"):
+        activations(model, tokens, SITE, positions=-1)
+
+
 def test_switching_an_adapter_is_noticed_by_a_study_and_by_its_subspaces():
     model = adapted()
     model.add_adapter("other", lora())

@@ -127,6 +127,9 @@ def test_a_wild_number_is_refused_with_its_row_or_skipped(tokenizer, rows):
         fwh.read_examples(frame, tokenizer, "age")
     design = fwh.read_examples(frame, tokenizer, "age", skip_bad_rows=True)
     assert len(design.tokens) == 144 - len(rows)
+    survey = ages().assign(age=lambda f: (f.index % 5).where(f.index > 1, f.index - 99))
+    with pytest.raises(fwh.InputError, match="row 1: 'age' is -99"):
+        fwh.read_examples(survey, tokenizer, "age")
     doubling = ages().assign(age=lambda f: 2 ** (f.index % 8))
     assert fwh.read_examples(doubling, tokenizer, "age").factors["age"].values.max() == 128
 

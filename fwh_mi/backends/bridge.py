@@ -16,8 +16,8 @@ class Bridge(HuggingFace):
     def __init__(self, bridge: Model) -> None:
         super().__init__(bridge.original_model)
         self.bridge, self.roots = bridge, [bridge, self.model]
-        pad = getattr(bridge.tokenizer, "pad_token_id", self.facts.pad)
-        self.facts = self.facts._replace(name=bridge.cfg.model_name, pad=pad)
+        pads = lens.pads(bridge) or self.facts.pads
+        self.facts = self.facts._replace(name=bridge.cfg.model_name, pads=pads)
 
     def reader(self, fetch: bool = False) -> Reader:
         return lens.reader(self.bridge)._replace(context=self.facts.context)

@@ -30,7 +30,7 @@ _MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "ffn.down_pro
 
 
 class HuggingFace:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer = None) -> None:
         config = model.config.get_text_config()
         require(
             model.get_output_embeddings() is not None
@@ -52,7 +52,10 @@ class HuggingFace:
         self._extra_outputs: int | None = None  # After the stream, if a block returns a tuple.
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 0)
         norms = [n for m in self.blocks[0].modules() if (n := type(m).__name__).endswith("Norm")]
-        ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+        self._tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+        sources = self._tokenizer, config, getattr(model, "generation_config", None)
+        ids = [getattr(s, name, None) for name in ("pad_token_id", "eos_token_id") for s in sources]
+        pads = [token for each in ids for token in (each if isinstance(each, list) else [each])]
         self.facts = Facts(
             name=model.name_or_path or type(model).__name__,
             layers=len(self.blocks),
@@ -63,12 +66,12 @@ class HuggingFace:
             ignores_mean=bool(norms)
             and all("LayerNorm" in name for name in norms)
             and getattr(config, "do_layer_norm_before", True),
-            pad=next((token for token in ids if isinstance(token, int)), None),
+            pads=tuple(token for token in pads if isinstance(token, int)),
         )
 
     def reader(self, fetch: bool = False) -> Reader:
         """With `model.tokenizer` if that has been set, or else the one stored with the model."""
-        tokenizer, name = getattr(self.model, "tokenizer", None), self.model.name_or_path
+        tokenizer, name = self._tokenizer, self.model.name_or_path
         if tokenizer is None and name:
             with suppress(OSError, ValueError):
                 stored = AutoTokenizer.from_pretrained(
@@ -140,7 +143,8 @@ class HuggingFace:
             return self.model(tokens, use_cache=False).logits
 
     def generate(self, tokens: Int[Tensor, "batch pos"], count: int) -> Int[Tensor, "batch longer"]:
-        options = {"attention_mask": torch.ones_like(tokens), "pad_token_id": self.facts.pad}
+        pad = next(iter(self.facts.pads), None)
+        options = {"attention_mask": torch.ones_like(tokens), "pad_token_id": pad}
         return self.model.generate(tokens, max_new_tokens=count, do_sample=False, **options)
 
     def mlps(self) -> list[nn.Module | None]:

@@ -96,6 +96,11 @@ def reader(model: Model) -> Reader:
     return Reader(tokenizer, cfg.n_ctx, bos and not opens_turns(tokenizer), cfg.d_vocab, world)
 
 
+def pads(model: Model) -> tuple[int, ...]:
+    pad = getattr(model.tokenizer, "pad_token_id", None)
+    return () if pad is None else (pad,)
+
+
 def generate(
     model: Model, tokens: Int[Tensor, "batch pos"], count: int
 ) -> Int[Tensor, "batch longer"]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils import logging as hub
@@ -28,6 +29,7 @@ from fwh_mi.geometry.site import Site
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PEAK = 1.5  # Bytes while loading, for each byte of weights.
 _PICKLED = ("NeelNanda/", "ArthurConmy/", "Baidicoot/")
+_ADAPTER = "adapter_model.safetensors"
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
@@ -111,14 +113,25 @@ def _merged(source: str, revision: str | None, dtype: torch.dtype, device: str) 
         model.tokenizer = _tokenizer(source, revision)
         return model
     require(
-        _has_file(source, revision, "adapter_model.safetensors"),
+        _has_file(source, revision, _ADAPTER),
         f"the adapter {source} has no safetensors weights, and pickled ones can run code",
     )
     model = _merged(_resolve(*base), base[1], dtype, device)
     if _has_file(source, revision, "tokenizer_config.json"):  # It may have added tokens.
         model.tokenizer = _tokenizer(source, revision)
-        if len(model.tokenizer) > len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(len(model.tokenizer), mean_resizing=False)
+    with safe_open(cached_file(source, _ADAPTER, revision=revision), "pt") as file:
+        # An adapter holds the whole embedding if its training resized that.
+        table = next(
+            name for name, part in model.named_modules() if part is model.get_input_embeddings()
+        )
+        for key in (
+            f"base_model.model.{table}.weight",
+            f"base_model.model.{table}.base_layer.weight",
+        ):
+            if key in file.keys():  # noqa: SIM118
+                model.resize_token_embeddings(
+                    file.get_slice(key).get_shape()[0], mean_resizing=False
+                )
     adapted = PeftModel.from_pretrained(model, source, revision=revision)
     require(
         not adapted.active_peft_config.is_prompt_learning,

@@ -28,7 +28,7 @@ class Native:
             context=cfg.n_ctx,
             reads_text=text,
             ignores_mean=text and str(cfg.normalization_type).startswith("LN"),
-            pad=getattr(model.tokenizer, "pad_token_id", None),
+            pads=lens.pads(model),
             mlps=not cfg.attn_only,
         )
 

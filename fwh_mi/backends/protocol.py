@@ -24,7 +24,7 @@ class Facts(NamedTuple):
     context: int
     reads_text: bool
     ignores_mean: bool  # Whether all that reads the stream first removes each vector's mean.
-    pad: int | None  # The token that a batch would be padded with.
+    pads: tuple[int, ...]  # The tokens that a batch might be padded with, likeliest first.
     mlps: bool = True  # False for a model of attention alone.
 
 

@@ -15,7 +15,7 @@ def backend_of(model: Model) -> Backend:
             case "OptimizedModule":  # From torch.compile.
                 return backend_of(model._orig_mod)
             case "PeftModel":
-                return backend_of(_adapted(model))
+                return HuggingFace(_adapted(model), getattr(model, "tokenizer", None))
             case "PreTrainedModel":
                 return HuggingFace(model)
             case "TransformerBridge" if "PreTrainedModel" in _ancestry(model.original_model):
@@ -47,10 +47,7 @@ def _adapted(wrapper: Model) -> Model:
         f"this {config.peft_type.value} adapter acts on the input and not only on the weights; "
         "use one that can be merged, such as plain LoRA",
     )
-    model = wrapper.get_base_model()
-    if "tokenizer" in vars(wrapper) and not hasattr(model, "tokenizer"):
-        model.tokenizer = wrapper.tokenizer
-    return model
+    return wrapper.get_base_model()
 
 
 def _ancestry(value: object) -> list[str]:

@@ -3,8 +3,11 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from fwh_mi import storage
 from fwh_mi.data.columns import Columns, key, named_roles, places_of
@@ -17,7 +20,9 @@ ROLES = ("text", "prompt", "response", "messages", "group", "span", "answer")
 KNOWN_TEXTS = ("text", "messages", "response", "statement", "sentence", "prompt")
 MIN_ROWS, MAX_LEVELS, MAX_FACTORS = 4, 100, 100
 CATEGORY = ":category"
-WIDEST_GAP = 3  # Between a number and the rest, in units of their range.
+# The widest gap between a number and the rest, in units of their range: for a number in a
+# twentieth of the rows at most, and for a commoner one, which may well be a dose of its own.
+RARE_GAP, COMMON_GAP = 3, 10
 
 
 class Example(NamedTuple):
@@ -81,14 +86,13 @@ def load_examples(
         require(bool(row.answer) == bool(rows[0].answer), f"{row.source}: some rows have no answer")
     found = {name: _column(name, rows, n, name != listed[n]) for n, name in enumerate(names)}
     classes = {name: column.codes for name, column in found.items() if column.levels}
-    strata = [
-        {(name, codes[n]): MIN_ROWS for name, codes in classes.items()} for n in range(len(rows))
-    ]
-    groups = grouped([[row.said] for row in rows], [row.group for row in rows], strata, seed, log)
+    strata = [{(name, codes[n]): 3 for name, codes in classes.items()} for n in range(len(rows))]
+    texts, named_groups = [[row.said] for row in rows], [row.group for row in rows]
+    groups = grouped(texts, named_groups, strata, seed, log, [row.labels for row in rows])
     require(
         len(set(groups)) >= MIN_GROUPS,
         f"{sheets[0].source}: there are {len(set(groups))} groups and a study needs {MIN_GROUPS} "
-        "(rows that share a text or a group count as one)",
+        "(near-duplicates, and rows that share a text or a group, count as one)",
     )
     return Examples(rows, groups, _held_out(groups, found), found, log)
 
@@ -150,19 +154,22 @@ def _tame(name: str, rows: list[Example], place: int, log: Log) -> list[Example]
     numbers = [_number(row.labels[place]) for row in rows]
     if not all(map(math.isfinite, numbers)) or len(ordered := sorted(set(numbers))) < 3:
         return rows
-    # From the middle half of the values outwards, while the gap to the next one is not too wide.
-    widest = WIDEST_GAP if len(ordered) > 5 else 10  # A few doses may well be far apart.
-    low, high = len(ordered) // 4, len(ordered) - 1 - len(ordered) // 4
-    if len(ordered) == 3:
-        low, high = (0, 1) if ordered[1] - ordered[0] < ordered[2] - ordered[1] else (1, 2)
-    while True:
-        reach = widest * (ordered[high] - ordered[low])
-        if low and ordered[low] - ordered[low - 1] <= reach:
-            low -= 1
-        elif high + 1 < len(ordered) and ordered[high + 1] - ordered[high] <= reach:
-            high += 1
-        else:
-            break
+    counts, quartiles = Counter(numbers), np.quantile(numbers, [0.25, 0.75], method="nearest")
+    low, high = map(ordered.index, quartiles)
+    if low == high:
+        low, high = sorted(
+            [low, *sorted(range(len(ordered)), key=lambda n: abs(ordered[n] - ordered[low]))[1:2]]
+        )
+
+    def within_reach(outer: int, inner: int) -> bool:
+        if not 0 <= outer < len(ordered):
+            return False
+        widest = RARE_GAP if 20 * counts[ordered[outer]] <= len(rows) else COMMON_GAP
+        return abs(ordered[outer] - ordered[inner]) <= widest * (ordered[high] - ordered[low])
+
+    # From the middle half of the rows outwards.
+    while (down := within_reach(low - 1, low)) or within_reach(high + 1, high):
+        low, high = (low - 1, high) if down else (low, high + 1)
     kept = []
     for row, number in zip(rows, numbers, strict=True):
         with log.row(row.source):

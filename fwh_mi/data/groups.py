@@ -17,6 +17,7 @@ MIN_GROUPS = 8  # The fewest whose sign flips can give evidence: 2 in 256.
 # The first of these that leaves a fair split marks near-duplicates. A lower one may chain every
 # row of a crossed table into one group.
 LIKENESS = (0.5, 0.6, 0.7, 0.8, 0.9)
+CLOSE = 0.7
 
 
 def grouped[Stratum: Hashable](
@@ -25,17 +26,21 @@ def grouped[Stratum: Hashable](
     strata: Sequence[Mapping[Stratum, int]],
     seed: int,
     log: Log,
+    labels: Sequence[Hashable] = (),
 ) -> list[int]:
     """Each row's group. Where the user named none, near-duplicates share one.
 
     A row's `strata` are such things as its label, each with the fewest groups that it needs.
+    Close copies that always share their `labels` are joined even if too few groups are left.
     """
     groups = _sharing_a_text(rows, named, seed, log)
-    if any(named) or not rows:
+    if all(named):
         return groups
     texts = ["\n".join(sorted(f"{said.asked}\n{said.text}" for said in row)) for row in rows]
     order = np.argsort(np.array(texts, object), kind="stable")  # So that the file's plays no part.
     pairs, cosines = similar_rows([texts[row] for row in order])
+    unnamed = np.array([name is None for name in named])[order[pairs]].all(0)
+    pairs, cosines = pairs[:, unnamed], cosines[unnamed]
     links, count, before = np.array(groups)[order[pairs]], max(groups) + 1, _spread(groups, strata)
     largest = max(len(rows) / 4, *Counter(groups).values())
     for least in LIKENESS:
@@ -45,7 +50,9 @@ def grouped[Stratum: Hashable](
         wider = merged[groups].tolist()
         after = _spread(wider, strata)
         enough = all(after[k] >= min(n, before[k]) for own in strata for k, n in own.items())
-        if enough and left >= MIN_GROUPS and max(Counter(wider).values()) <= largest:
+        fair = enough and left >= MIN_GROUPS and max(Counter(wider).values()) <= largest
+        copied = len(set(labels)) < left == len(set(zip(wider, labels, strict=False))) < count
+        if fair or (copied and least >= CLOSE):
             if left < count:
                 log.remarks.append(
                     f"Near-duplicates (cosine {least} or more) are fitted or held out together, "

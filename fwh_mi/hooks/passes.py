@@ -100,10 +100,10 @@ class Tracker:
         )
         prompt = mask.sum(1) if generating or not inputs.past else None
         texts = Texts(prompt, generating=generating, reordered=beams)
-        pad = self.backend.facts.pad
-        if inputs.mask is None and inputs.tokens is not None and pad is not None:
+        pads = self.backend.facts.pads
+        if inputs.mask is None and inputs.tokens is not None and pads:
             # Padding often shares its id with BOS and EOS, so ids can only raise the doubt.
-            padding = inputs.tokens == pad
+            padding = torch.isin(inputs.tokens.cpu(), torch.tensor(pads))
             if _seems_padded(padding):
                 texts.unknown_start = f"some rows seem to start with padding; {_GIVE_MASK}"
             if _seems_padded(padding.flip(1)):

@@ -46,7 +46,9 @@ def run_folder(out: Path, config: Mapping[str, object], overwrite: bool) -> Iter
             advice = "choose another --out, or pass --overwrite"
             require(overwrite, f"{out} holds a run with other {', '.join(changed)}; {advice}")
             work = Work(staging, staging)
-        elif overwrite and storage.holds(out / RESULTS, "results"):
+        elif overwrite and (
+            storage.holds(out / RESULTS, "results") or (out / ledger.LEDGER).exists()
+        ):
             work = Work(staging, staging)
         else:
             ledger.require_own_settings(out)

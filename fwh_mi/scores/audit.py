@@ -73,7 +73,7 @@ def audit(
             repair = pattern_of(readings.fit[name], subspace.basis.detach())
             noise = torch.randn(subspace.basis.shape, generator=generator)
             tried[name] |= {
-                "repaired": readings.subspace(name, repair, "pattern"),
+                "repaired": confounds.marked(readings.subspace(name, repair, "pattern")),
                 "encode": writes[name][0],
                 "random": readings.subspace(name, noise, "random"),
             }

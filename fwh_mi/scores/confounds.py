@@ -1,5 +1,6 @@
 """Whether a direction found in texts is only the token that is read, or the length."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fwh_mi.backends.runner import Runner
 from fwh_mi.data.tokens import shared_start
 from fwh_mi.estimators.readings import Readings
+from fwh_mi.geometry.subspace import Subspace
 
 MOSTLY_TOKEN = 2 / 3  # Of the pairs' squared differences along the direction.
 MOSTLY_LENGTH = 0.5  # Of their mean difference along it.
@@ -41,6 +43,13 @@ class Confounds:
             return token
         is_length = self._length_share(name, basis, signed) > MOSTLY_LENGTH
         return "the length of the text" if is_length else None
+
+    def marked(self, found: Subspace) -> Subspace:
+        """With its confound, if it has one, in its origin. `export` looks there."""
+        found.origin = replace(
+            found.origin, confound=self.find(str(found.origin.factor), found.basis)
+        )
+        return found
 
     def what_differs(self, name: str) -> str:
         """What the pairs do differ in, whatever their labels."""
@@ -109,11 +118,24 @@ class Confounds:
             longer[unequal].abs(),
         )
         texts = [design.tokens[row, : design.positions[row, -1] + 1].tolist() for row in short]
-        rows = pairs.unique()
-        preamble = shared_start(design.tokens[rows, : design.positions[rows, -1].min()].tolist())
-        preamble = max(int(design.bos), min(preamble, 1) if preamble <= 8 else preamble)
+        # Tokens go into the texts' own part, and not into a template that they share.
+        around = [
+            design.tokens[row, : design.positions[row, -1] + 1].tolist() for row in pairs.unique()
+        ]
+        preamble, ending = (
+            shared_start([t[:-1] for t in around]),
+            shared_start([t[::-1] for t in around]),
+        )
+        if design.replies is None:
+            preamble, ending = (
+                max(int(design.bos), preamble if preamble > 8 else min(preamble, 1)),
+                1,
+            )
         cuts = torch.full_like(short, preamble) if design.starts is None else design.starts[short]
-        bodies = [text[cut:-1] or text[-1:] for text, cut in zip(texts, cuts.tolist(), strict=True)]
+        bodies = [
+            text[cut : -max(1, ending)] or text[-1:]
+            for text, cut in zip(texts, cuts.tolist(), strict=True)
+        ]
         values = design.factors[name].values[short, -1].float()
         lengthened = []
         for n, (text, cut) in enumerate(zip(texts, cuts.tolist(), strict=True)):

@@ -169,7 +169,7 @@ def _prompts(
 ) -> list[list[int]]:
     """A few different texts, of as few lengths as can be. A chat's stop before the response."""
     texts = [question.text for question in asked]
-    if design.replies is not None:
+    if design.replies is not None and (design.replies[pairs] > design.bos).all():
         texts = [design.tokens[row, : design.replies[row]].tolist() for row in pairs[:, 1 - side]]
     different = list(map(list, dict.fromkeys(map(tuple, texts))))
     counts = Counter(map(len, different))
