@@ -103,6 +103,17 @@ def test_a_factor_that_is_on_in_a_minority_of_rows_is_found(share, seed):
     assert (frame[5].double() @ block.directions).square().sum() > 0.98
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_many_three_valued_factors_are_not_broken_up_as_minorities(seed):
+    generator = torch.Generator().manual_seed(seed)
+    angle = torch.randint(3, (8000, 12, 1), generator=generator) * 2 * torch.pi / 3
+    planes = torch.cat([angle.cos(), angle.sin()], -1).flatten(1)
+    planes += 0.36 * torch.randn(planes.shape, generator=generator)
+    x = planes @ torch.linalg.qr(torch.randn(64, 24, generator=generator)).Q.T
+    blocks = independent_blocks(x, torch.arange(8000)[None] % 2 == 0, True, seed)
+    assert [block.directions.shape[1] for block in blocks] == [2] * 12
+
+
 def test_the_command_takes_texts_with_no_labels(small_folder, tmp_path, capsys):
     lines = [f"<b>{n}</b> {word}" for n in range(150) for word in ("up", "down")]
     (tmp_path / "texts.txt").write_text("\r\n".join(lines))

@@ -30,7 +30,9 @@ FAINT = 0.25  # Of the variance of a block's leading direction.
 # what marks a few rare inputs, such as one token, has far more.
 MOST_KURTOSIS = 2.6
 SPLIT_ROWS, SPLIT_STARTS, SPLIT_STEPS = 1024, 32, 8
-LOPSIDED = (0.12, 0.4)  # The smaller cluster's share of the rows.
+# The smaller cluster's share of the rows. A third is one value of three, which ICA sees better.
+LOPSIDED = (0.12, 0.29)
+EVEN, HEAD_START = 0.4, 0.1  # A share over which a split is even, and what that is worth.
 TWO_CLUSTERS = 0.8  # Of the variance, between them. Splitting a Gaussian gives 0.64.
 STABLE = 0.9
 
@@ -175,7 +177,7 @@ def _unmixing(
 def _lopsided(white: Float[Tensor, "n k"]) -> Float[Tensor, "k found"]:
     """Orthonormal directions along which the rows form two clusters of unequal size.
 
-    At a fifth to a third of the rows such a component has a Gaussian's tails, and ICA is blind to
+    At a fifth or a quarter of the rows such a component has a Gaussian's tails, and ICA is blind to
     it. So from many starts the rows are split in two, and the direction turned towards the split.
     """
     white = white - white.mean(0)
@@ -190,8 +192,8 @@ def _lopsided(white: Float[Tensor, "n k"]) -> Float[Tensor, "k found"]:
         separation, cut = (ordered.cumsum(0)[:-1] ** 2 / (below * (rows - below))).max(0)
         turn = normalize(white.T @ (sources <= ordered.gather(0, cut[None])).float(), dim=0)
     share, lopsided = torch.minimum(cut + 1, rows - cut - 1) / rows, []
-    # Even splits come first, since "both of two even factors" is an uneven one.
-    order = (separation + (share > LOPSIDED[1])).argsort(descending=True)
+    # Clear even splits come first, since "both of two even factors" is an uneven one.
+    order = (separation + HEAD_START * (share > EVEN)).argsort(descending=True)
     for n in order[separation[order] > TWO_CLUSTERS]:
         new = turn[:, n] - found @ (found.T @ turn[:, n])
         if new.norm() > 0.7:  # Otherwise it is a poorer version of a split that was found.
