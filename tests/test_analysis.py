@@ -134,7 +134,8 @@ def test_the_audit_fails_a_reader_the_model_does_not_use_and_passes_its_repair()
 def test_the_audit_fails_a_subspace_with_collateral():
     study = planted(AXES[0] + 0.01 * AXES[1], AXES[1])
     row = study.audit({"u": 2 * AXES[0] + AXES[1]}).frame.loc["u", "given"]
-    assert "moves others too" in row["verdict"]
+    assert "also carries v" in row["verdict"]
+    assert row["collateral"] > 0.05
     curve = study.steering({"u": AXES[0] + AXES[1]}, [1.0]).frame
     assert curve["effect"].item() == pytest.approx(0.5**0.5, abs=0.01)
     assert (

@@ -58,7 +58,8 @@ def hooked_like(name, **changes):
 def design_of(words=WORDS, longest=9):
     """Pairs of unequal length that share prefixes, and differ two tokens before the end."""
     generator, rows = torch.Generator().manual_seed(0), torch.arange(48)
-    tokens = torch.randint(2, 4, (24, longest), generator=generator).repeat_interleave(2, 0)
+    # The lowest ids are padding or EOS in most families.
+    tokens = torch.randint(7, 9, (24, longest), generator=generator).repeat_interleave(2, 0)
     ends = torch.randint(3, longest, (24, 1), generator=generator).repeat_interleave(2, 0)
     tokens.scatter_(1, ends - 2, 4 + rows[:, None] % 2)
     values, sets = (rows % 2).float().view(-1, 1, 1), rows.view(-1, 2)

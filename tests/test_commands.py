@@ -83,11 +83,13 @@ def test_the_verdict_follows_the_numbers(finished):
     results = results_of(finished)
     factor = results["estimators"][results["encode"]]["per_factor"]["mess3_0"]
     factor |= {"swap": 0.99, "r2": 0.4}
-    results["estimators"][results["encode"]]["collateral"] = 0
+    results["estimators"][results["encode"]] |= {"collateral": 0, "isolation": 0}
     answers, words = verdict(results | {"leaks": [[1, 0], [0, 1]]})
     assert answers == {"separate": True, "patching": True, "belief": False}
     assert "No: the worst R² inside is 0.40" in words
     assert not verdict(results | {"leaks": [[1, 0.3], [0, 1]]})[0]["separate"]
+    results["estimators"][results["encode"]]["isolation"] = 0.3
+    assert not verdict(results | {"leaks": [[1, 0], [0, 1]]})[0]["separate"]
 
 
 def test_no_steering_curve_leaves_its_axes(finished):
