@@ -196,7 +196,7 @@ def _lopsided(white: Float[Tensor, "n k"]) -> Float[Tensor, "k found"]:
     order = (separation + HEAD_START * (share > EVEN)).argsort(descending=True)
     for n in order[separation[order] > TWO_CLUSTERS]:
         new = turn[:, n] - found @ (found.T @ turn[:, n])
-        if new.norm() > 0.7:  # Otherwise it is a poorer version of a split that was found.
+        if new.norm() > 0.9:  # Otherwise it is largely made of splits that were found.
             found = torch.cat([found, normalize(new, dim=0)[:, None]], 1)
             lopsided.append(bool(LOPSIDED[0] < share[n] < LOPSIDED[1]))
     return found[:, torch.tensor(lopsided, dtype=torch.bool)]
